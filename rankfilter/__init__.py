@@ -1,0 +1,56 @@
+"""Logging for distributed training: say each line once, and lose no error.
+
+The names in ``__all__`` are the public interface; the modules behind them are not. Importing this package
+has no effects, and each name loads its module when it is first used.
+"""
+
+from importlib import import_module
+
+TYPE_CHECKING = False  # Type checkers know this name, and importing `typing` for it takes milliseconds.
+if TYPE_CHECKING:
+    from rankfilter.identity.current import Identity, set_identity, whoami
+    from rankfilter.startup.configure import configure
+    from rankfilter.write.console import ConsoleHandler
+    from rankfilter.write.filter import RankFilter
+    from rankfilter.write.json_formatter import JsonFormatter
+    from rankfilter.write.rank_file import RankFileHandler
+    from rankfilter.write.stamps import context
+    from rankfilter.write.text_formatter import TextFormatter
+
+__all__ = [
+    "ConsoleHandler",
+    "Identity",
+    "JsonFormatter",
+    "RankFileHandler",
+    "RankFilter",
+    "TextFormatter",
+    "configure",
+    "context",
+    "set_identity",
+    "whoami",
+]
+
+_MODULES = {
+    "ConsoleHandler": "write.console",
+    "Identity": "identity.current",
+    "JsonFormatter": "write.json_formatter",
+    "RankFileHandler": "write.rank_file",
+    "RankFilter": "write.filter",
+    "TextFormatter": "write.text_formatter",
+    "configure": "startup.configure",
+    "context": "write.stamps",
+    "set_identity": "identity.current",
+    "whoami": "identity.current",
+}
+
+if not TYPE_CHECKING:  # Hidden from type checkers, so that they still catch a misspelt name.
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'rankfilter' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"rankfilter.{_MODULES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return __all__

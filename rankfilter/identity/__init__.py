@@ -1,0 +1,1 @@
+"""Who this process is within its job, and sets of ranks."""

@@ -1,0 +1,154 @@
+"""This process's identity, from what it was told, its process group and its environment."""
+
+import operator
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from rankfilter.identity import environ, launchers
+from rankfilter.identity.launchers import Reading, Variables
+from rankfilter.identity.ranks import Position
+
+DEFAULT_ROLE = "default"
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Who a process is within its job. What is unknown is ``None``."""
+
+    rank: int | None = None
+    local_rank: int | None = None
+    world_size: int | None = None
+    role: str = DEFAULT_ROLE
+    role_rank: int | None = None
+    node: str | None = None
+    node_rank: int | None = None
+    run_id: str | None = None
+    source: str | None = None
+
+
+@dataclass(frozen=True)
+class Place:
+    """An identity, and where it stands when ranks are counted per job, per node and per role."""
+
+    identity: Identity
+    positions: dict[str, Position]
+
+
+_TEXT_FIELDS = ("role", "node", "run_id")
+_stated: dict[str, Any] = {}
+_configured_role: str | None = None
+_group = Reading()  # Outlives the group: a rank is still that rank while it cleans up.
+
+
+def whoami() -> Identity:
+    """This process's identity as of now. Never imports torch or talks to another process."""
+    return current().identity
+
+
+def set_identity(**values: int | str | None) -> None:
+    """State fields of this process's identity outright, which beats detection.
+
+    Takes any field of ``Identity`` but ``source``. Calls add up; ``None`` hands a field back to detection.
+    """
+    global _stated
+    stated = {**_stated, **{name: _checked(name, value) for name, value in values.items()}}
+    stated = {name: value for name, value in stated.items() if value is not None}
+    if stated.get("rank", -1) >= stated.get("world_size", sys.maxsize):
+        raise ValueError(f"rank: {stated['rank']} is not below world_size, {stated['world_size']}")
+    _stated = stated
+    _refresh()
+
+
+def set_configured_role(role: str | None) -> str | None:
+    """Name a role that beats the launcher's but not RANKFILTER_ROLE. Returns the one that it replaces."""
+    global _configured_role
+    earlier, _configured_role = _configured_role, role
+    _refresh()
+    return earlier
+
+
+def _checked(name: str, value: Any) -> int | str | None:
+    allowed = [field.name for field in fields(Identity) if field.name != "source"]
+    if name not in allowed:
+        raise TypeError(f"set_identity: unknown field {name!r}; use {', '.join(allowed)}")
+    if value is None:
+        return None
+    whole = hasattr(value, "__index__") and not isinstance(value, bool)
+    if name in _TEXT_FIELDS:
+        if whole or (isinstance(value, str) and value.strip()):
+            return "".join([value]) if isinstance(value, str) else str(value)  # An enum gives its value.
+        raise ValueError(f"{name}: expected some text, got {value!r}")
+    least = 1 if name == "world_size" else 0
+    if whole and operator.index(value) >= least:
+        return int(operator.index(value))
+    raise ValueError(f"{name}: expected a whole number from {least} up, got {value!r}")
+
+
+def detect(env: Variables) -> Place:
+    """Work the identity out afresh. Afterwards `env` tells what was read and what was disbelieved."""
+    told = Reading("set_identity", _stated.get("rank"), world_size=_stated.get("world_size"))
+    found = launchers.resolve(env, *([_group] if told.rank is None else [told, _group]))
+    detected = Identity(
+        rank=found.rank,
+        local_rank=found.local_rank,
+        world_size=found.world_size,
+        role=env.text("RANKFILTER_ROLE") or _configured_role or env.text("ROLE_NAME") or DEFAULT_ROLE,
+        role_rank=found.role_rank,
+        node=host_name(),
+        node_rank=env.number(*launchers.NODE_RANKS),
+        run_id=env.text("RANKFILTER_RUN_ID", *launchers.RUN_IDS),
+        source=found.source,
+    )
+    me = replace(detected, **_stated)
+    job: Position = (me.rank, me.world_size, found.not_first)
+    first = 0 if me.rank == 0 else None  # Rank 0 is also the first of its node and of its role.
+    node: Position = (first if me.local_rank is None else me.local_rank, found.local_size, False)
+    role: Position = (first if me.role_rank is None else me.role_rank, found.role_size, False)
+    one_role = me.role == DEFAULT_ROLE and me.role_rank is None
+    return Place(me, {"job": job, "node": node, "role": job if one_role else role})
+
+
+def host_name() -> str:
+    """The name of this machine, without the import of `socket`."""
+    return os.uname().nodename if hasattr(os, "uname") else os.environ.get("COMPUTERNAME", "localhost")
+
+
+# The rest keeps `current()` both right and cheap, since it runs on every logging call.
+
+_C10D = "torch.distributed.distributed_c10d"
+_modules = sys.modules
+# The place, and the environment's change count and the default process group from which it was worked out.
+_seen: tuple[Place, int, Callable[[], object]] = (Place(Identity(), {}), -1, type(None))
+
+
+def current() -> Place:
+    """The place as of now: the same object for as long as nothing about it changes."""
+    place, changes, group = _seen
+    if changes == environ.changes and os.environ is environ.watched:
+        if _C10D not in _modules:
+            return place
+        try:  # Private, but a third of the cost. Where it is missing, _refresh() gives the same answer.
+            if _modules[_C10D]._world._default_pg is group():
+                return place
+        except (AttributeError, KeyError):
+            pass
+    return _refresh()
+
+
+def _refresh() -> Place:
+    global _group, _seen
+    environ.watch()
+    changes, told = environ.changes, (_stated, _configured_role)
+    group_ref: Callable[[], object] = type(None)
+    with suppress(Exception):  # No torch, torch half imported, or no group yet.
+        group = _modules[_C10D].GroupMember.WORLD
+        _group = Reading("process_group", int(group.rank()), world_size=int(group.size()))
+        group_ref = weakref.ref(group)  # destroy_process_group must be able to free it.
+    place = detect(Variables(os.environ))
+    _seen = _seen[0] if place == _seen[0] else place, changes, group_ref
+    return _seen[0] if told == (_stated, _configured_role) else _refresh()  # Another thread has just spoken.

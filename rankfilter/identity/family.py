@@ -1,0 +1,52 @@
+"""Tells a rank's own process from its children, which share its rank but never begin or end a launch."""
+
+import os
+import sys
+
+from rankfilter.identity.current import Identity, host_name, whoami
+
+# Inherited by every child, however it is started. It names the rank's own process.
+OWNER = "RANKFILTER_OWNER"
+
+_forked_from: Identity | None = None
+
+
+def is_child(me: Identity) -> bool:
+    """Whether this process stands under one that has the same rank, or that has none either."""
+    if _forked_from is not None and _forked_from.rank == me.rank:
+        return True
+    if me.rank is None:
+        return _forked_from is not None or "--multiprocessing-fork" in sys.orig_argv
+    pid, _, rank = os.environ.get(OWNER, "").partition(",")
+    return rank == _describe(me) and pid.isdecimal() and int(pid) != os.getpid() and _is_alive(int(pid))
+
+
+def claim() -> None:
+    """Let later children know that this process is the rank, unless it is a child itself."""
+    me = whoami()
+    if me.rank is not None and not is_child(me):
+        os.environ[OWNER] = f"{os.getpid()},{_describe(me)}"
+
+
+def _describe(me: Identity) -> str:
+    # torchrun's run id tells its worker 0 from the task 0 of srun that started torchrun.
+    return f"{me.rank},{host_name()},{os.environ.get('TORCHELASTIC_RUN_ID', '')}"
+
+
+def _is_alive(pid: int) -> bool:
+    """A job that resubmits itself hands its environment on to ranks that are nobody's children."""
+    if os.name == "posix":  # Elsewhere, signal 0 is not harmless.
+        try:
+            os.kill(pid, 0)
+        except (OSError, OverflowError):
+            return False
+    return True
+
+
+def _note_fork() -> None:
+    global _forked_from
+    _forked_from = whoami()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)

@@ -1,0 +1,147 @@
+"""What launchers' environment variables say about a process. A new launcher is a new row."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+
+class Launcher(NamedTuple):
+    """The names of one launcher's variables; empty where it has none."""
+
+    rank: str
+    local_rank: str = ""
+    world_size: str = ""
+    local_size: str = ""
+
+
+TORCH = Launcher("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+SLURM = Launcher("SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_NUM_TASKS")
+
+# The first that gives a rank wins. MPI stands before Slurm: under sbatch, Slurm numbers MPI's daemons.
+LAUNCHERS = (
+    Launcher("HOROVOD_RANK", "HOROVOD_LOCAL_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE"),
+    Launcher("PADDLE_TRAINER_ID", "PADDLE_RANK_IN_NODE", "PADDLE_TRAINERS_NUM", "PADDLE_LOCAL_SIZE"),
+    Launcher(*(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "LOCAL_RANK", "SIZE", "LOCAL_SIZE"))),
+    Launcher(*(f"MV2_COMM_WORLD_{name}" for name in ("RANK", "LOCAL_RANK", "SIZE", "LOCAL_SIZE"))),
+    Launcher("PMI_RANK", "MPI_LOCALRANKID", "PMI_SIZE", "MPI_LOCALNRANKS"),
+    Launcher("PMI_ID", "MPI_LOCALRANKID", "PMI_SIZE", "MPI_LOCALNRANKS"),
+    Launcher("PALS_RANKID", "PALS_LOCAL_RANKID", local_size="PALS_LOCAL_SIZE"),
+    Launcher(*(f"JSM_NAMESPACE_{name}" for name in ("RANK", "LOCAL_RANK", "SIZE", "LOCAL_SIZE"))),
+    Launcher("FLUX_TASK_RANK", "FLUX_TASK_LOCAL_ID", "FLUX_JOB_SIZE"),
+    Launcher("PMIX_RANK"),
+    SLURM,
+    Launcher("JAX_PROCESS_ID", world_size="JAX_NUM_PROCESSES"),
+)
+
+NODE_RANKS = ("GROUP_RANK", "NODE_RANK", "CROSS_RANK", "HOROVOD_CROSS_RANK", "PALS_NODEID", "SLURM_NODEID")
+RUN_IDS = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "FLUX_JOB_ID", "LSB_JOBID", "SKYPILOT_TASK_ID")
+# What torchrun and torchelastic write when the user named nothing.
+PLACEHOLDERS = {"TORCHELASTIC_RUN_ID": ("none",), "ROLE_NAME": ("default", "default_role")}
+# Step ids from here up are Slurm's own: the batch script, the interactive shell and so on.
+FIRST_RESERVED_SLURM_STEP = 0xFFFFFFF1
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one source says."""
+
+    source: str | None = None
+    rank: int | None = None
+    local_rank: int | None = None
+    world_size: int | None = None
+    local_size: int | None = None
+    role_rank: int | None = None
+    role_size: int | None = None
+    not_first: bool = False  # The rank may be unknown, but it isn't 0.
+
+
+class Variables:
+    """An environment that remembers which variables were read, and why some weren't believed."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+        self.read: dict[str, str] = {}
+        self.doubts: dict[str, str] = {}
+
+    def text(self, *names: str) -> str | None:
+        """The first of these variables that has a value."""
+        for name in names:
+            if name and (value := self._environ.get(name)) is not None:
+                self.read[name] = value
+                if value.strip() not in ("", *PLACEHOLDERS.get(name, ())):
+                    return value.strip()
+        return None
+
+    def number(self, *names: str) -> int | None:
+        """The first of these variables that is plain digits; int() would also take `1_0` and `-1`."""
+        for name in names:
+            if (value := self.text(name)) is not None:
+                if value.isascii() and value.isdigit() and len(value) < 19:
+                    return int(value)
+                self.doubts[name] = "it is not a plain number"
+        return None
+
+
+def resolve(env: Variables, *stated: Reading) -> Reading:
+    """Take the first reading that has a rank, and fill its gaps from those that don't contradict it."""
+    readings = [*stated, *_readings(env)]
+    best = next((reading for reading in readings if reading.rank is not None), Reading())
+    for other in readings:
+        if _agree(best, other):
+            gaps = {name: value for name, value in vars(other).items() if getattr(best, name) is None}
+            best = replace(best, **gaps, not_first=best.not_first or other.not_first)
+        elif other.source in env.read:
+            env.doubts.setdefault(other.source, f"it disagrees with {best.source}, which comes first")
+    return replace(best, source=None) if best.rank is None else best
+
+
+def _agree(one: Reading, other: Reading) -> bool:
+    ranks = {one.rank, other.rank} - {None}
+    sizes = {one.world_size, other.world_size} - {None}
+    if len(ranks) > 1 or len(sizes) > 1 or (0 in ranks and other.not_first and other.source == "NODE_RANK"):
+        return False
+    return all(rank < size for rank in ranks if rank is not None for size in sizes if size is not None)
+
+
+def _readings(env: Variables) -> Iterator[Reading]:
+    """Every believable reading of the environment, best first."""
+    torch = _read(env, TORCH)
+    others = [reading for row in LAUNCHERS if (reading := _read(env, row)).rank is not None]
+    local, node = torch.local_rank, env.number("NODE_RANK")
+    several = env.number("WORLD_SIZE") != 1
+    # Lightning sets LOCAL_RANK and NODE_RANK but never RANK, so it can leave a pod's RANK standing.
+    lightning = several and local is not None and node is not None
+    if lightning and torch.rank is not None and torch.rank < (local or 0):
+        env.doubts["RANK"] = "it is below LOCAL_RANK, so it was inherited and numbers a pod"
+        torch = replace(torch, rank=None)
+
+    if torch.rank is not None:
+        yield replace(torch, role_rank=env.number("ROLE_RANK"), role_size=env.number("ROLE_WORLD_SIZE"))
+        yield from others
+    elif lightning:
+        for other in others:
+            if other.local_rank == local and _agree(torch, other):
+                yield other
+            else:
+                env.doubts[str(other.source)] = "it disagrees with LOCAL_RANK or WORLD_SIZE"
+        if node == 0 and _agree(torch, Reading(rank=local)):
+            yield replace(torch, source="LOCAL_RANK", rank=local)
+        else:
+            yield replace(torch, source="NODE_RANK", not_first=True)
+    else:
+        yield from others
+        yield replace(torch, source=None, not_first=several and bool(local or node))
+    yield Reading(local_rank=env.number("PJRT_LOCAL_PROCESS_RANK"))
+
+
+def _read(env: Variables, row: Launcher) -> Reading:
+    rank, local_rank, size, local_size = (env.number(name) for name in row)
+    if rank is not None and size is not None and rank >= size:
+        env.doubts[row.rank] = env.doubts[row.world_size] = f"{row.rank} is not below {row.world_size}"
+        rank = size = None
+    if row is SLURM and rank is not None:
+        step = env.number("SLURM_STEP_ID")
+        if size is None or step is None or step >= FIRST_RESERVED_SLURM_STEP:
+            env.doubts[row.rank] = "this is a batch script or a shell, not a task that srun started"
+            rank = None
+    return Reading(row.rank, rank, local_rank, size or None, local_size or None)

@@ -1,0 +1,44 @@
+"""The record's fields: all that the writing side and the reading side share."""
+
+from dataclasses import dataclass, field
+
+FORMAT = 1
+
+# The stamps that say which process wrote a record.
+PROCESS_STAMPS = ("rank", "local_rank", "world_size", "role", "node", "pid", "run_id")
+# On every line, in this order.
+STAMPS = ("timestamp", "level", "logger", "message", *PROCESS_STAMPS, "seq", "dedup_key")
+# Added by an exception, after the user's fields.
+EXCEPTION_FIELDS = ("exc_type", "exc_message", "exc_info")
+
+# A user's field whose name is taken is kept under this prefix.
+CLASH_PREFIX = "extra_"
+
+# rankfilter's own records come from this logger name.
+OWN_LOGGER = "rankfilter"
+
+
+@dataclass(frozen=True)
+class Preset:
+    """How one aggregator wants a record."""
+
+    renames: dict[str, str] = field(default_factory=dict)
+    constants: dict[str, str] = field(default_factory=dict)
+    time_field: str | None = None  # Repeats the timestamp under this name.
+
+
+PRESETS = {
+    "ecs": Preset(
+        renames={
+            "timestamp": "@timestamp",
+            "level": "log.level",
+            "logger": "log.logger",
+            "exc_type": "error.type",
+            "exc_message": "error.message",
+            "exc_info": "error.stack_trace",
+        },
+        constants={"ecs.version": "1.6.0"},
+    ),
+    # Google's agents read a time given as text from `time`, and Error Reporting reads `stack_trace`.
+    "gcp": Preset(renames={"level": "severity", "exc_info": "stack_trace"}, time_field="time"),
+}

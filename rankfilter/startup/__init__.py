@@ -1,0 +1,1 @@
+"""Setting logging up: loading a config, checking it and applying it."""

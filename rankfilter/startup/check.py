@@ -1,0 +1,268 @@
+"""Finds what dictConfig would refuse, or silently get wrong, before anything has changed."""
+
+import difflib
+import inspect
+import logging
+import logging.config
+import logging.handlers
+import os
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rankfilter.write.file_name import FileName
+from rankfilter.write.rank_file import RankFileHandler
+from rankfilter.write.rule import parse_level
+
+SECTIONS = ("filters", "formatters", "handlers", "loggers")
+_TOP_KEYS = ("version", "disable_existing_loggers", "incremental", *SECTIONS, "root")
+_LOGGER_KEYS = ("level", "handlers", "filters", "propagate")
+_HANDLER_KEYS = ("class", "()", ".", "level", "formatter", "filters")
+_FORMATTER_KEYS = ("class", ".", "format", "datefmt", "style", "validate", "defaults")
+# Building their filters and formatters has no effects, so those are tried out.
+_KNOWN_PACKAGES = ("logging", "pythonjsonlogger", "rankfilter")
+
+
+class _Fault(Exception):
+    def __init__(self, key: object, text: str) -> None:
+        super().__init__(text)
+        self.key = key
+
+
+def check(config: dict[str, Any]) -> list[str]:
+    """Tidy `config` in place into what dictConfig takes, and return its faults, as `key: what; mend`."""
+    return _Checker(config).faults
+
+
+def factory_of(entry: dict[str, Any]) -> Any:
+    """The class or function that builds a checked filter, formatter or handler; None for the default."""
+    factory = entry.get("()", entry.get("class"))
+    return logging.config.BaseConfigurator({}).resolve(factory) if isinstance(factory, str) else factory
+
+
+def builds(entry: dict[str, Any], kind: type) -> bool:
+    """Whether a checked entry builds a `kind`."""
+    factory = factory_of(entry)
+    return isinstance(factory, type) and issubclass(factory, kind)
+
+
+class _Checker:
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.faults: list[str] = []
+        self._config = config
+        with self._at():
+            self._top_level()
+        checks = (self._filter, self._formatter, self._handler, self._logger)
+        for section, check_entry in zip(SECTIONS, checks, strict=True):
+            with self._at(section):
+                entries = config[section] = _mapping(config.get(section))
+                for name in entries:
+                    with self._at(section, name):
+                        if not isinstance(name, str):
+                            raise ValueError("YAML didn't read this name as text; put it in quotes")
+                        entries[name] = _mapping(entries[name])
+                        check_entry(entries[name])
+        with self._at("root"):
+            config["root"] = _mapping(config.get("root"))
+            self._logger(config["root"])
+
+    @contextmanager
+    def _at(self, *path: object) -> Iterator[None]:
+        try:
+            yield
+        except _Fault as fault:
+            self.faults.append(f"{'.'.join(map(str, (*path, fault.key)))}: {fault}")
+        except Exception as error:  # Our constructors' messages start with the option's name.
+            text = str(error)
+            joint = (
+                "." if text.partition(": ")[0].replace(".", "").isidentifier() and text[0].islower() else ": "
+            )
+            self.faults.append(f"{'.'.join(map(str, path))}{joint}{text}")
+
+    def _top_level(self) -> None:
+        config = self._config
+        # Other keys are there to be pointed at, by a YAML alias or by cfg://.
+        used = [key for key in config if str(key).startswith(("x-", "_")) or f"cfg://{key}" in repr(config)]
+        _known_keys(config, [*_TOP_KEYS, *used])
+        if config.setdefault("version", 1) not in (1, "1"):
+            raise _Fault("version", f"cannot read {config['version']!r}; dictConfig's only version is 1")
+        config["version"] = 1
+        config.setdefault("disable_existing_loggers", False)
+        _boolean(config, "disable_existing_loggers")
+        if config.get("incremental"):
+            raise _Fault("incremental", "configure() sets logging up whole; pass such a config to dictConfig")
+
+    def _filter(self, entry: dict[str, Any]) -> None:
+        if "class" in entry:
+            mend = f"write `(): {entry['class']}` instead"
+            raise _Fault(
+                "class", f"dictConfig ignores it here and builds a filter that passes everything; {mend}"
+            )
+        if "()" in entry:
+            self._try_out(entry, "()", ("()", "."))
+        elif not entry or set(entry) - {"name"}:
+            raise _Fault(
+                "()", "it is missing, so this filter would pass everything; add `(): rankfilter.RankFilter`"
+            )
+
+    def _formatter(self, entry: dict[str, Any]) -> None:
+        if "()" in entry:
+            options = _options(_resolve(entry, "()"))
+            if "format" in entry and options and "fmt" in options and "format" not in options:
+                entry["fmt"] = entry.pop("format")
+            self._try_out(entry, "()", ("()", "."))
+            return
+        kind = _resolve(entry, "class") if "class" in entry else logging.Formatter
+        if dropped := [key for key in entry if key not in _FORMATTER_KEYS and key in (_options(kind) or ())]:
+            mend = (
+                f"write `(): {entry['class']}`"
+                if "class" in entry and dropped[0] != "fmt"
+                else "write `format`"
+            )
+            raise _Fault(
+                dropped[0], f"dictConfig drops it unless the formatter is named by `()`; {mend} instead"
+            )
+        _known_keys(entry, _FORMATTER_KEYS)
+        if _is_known(kind) and entry.get("validate", True):
+            kind(entry.get("format"), entry.get("datefmt"), entry.get("style", "%"))
+
+    def _handler(self, entry: dict[str, Any]) -> None:
+        if "class" not in entry and "()" not in entry:
+            raise _Fault("class", "it is missing; add one, such as `class: rankfilter.ConsoleHandler`")
+        _level(entry)
+        self._references(entry, "filters")
+        if entry.get("formatter") is not None:
+            self._reference("formatter", entry["formatter"], "formatters")
+        key = "()" if "()" in entry else "class"
+        factory = _resolve(entry, key)
+        if "all_ranks" in entry and "all_ranks" not in (_options(factory) or ["all_ranks"]):
+            raise _Fault("all_ranks", "it is an attribute, not an option; write `.: {all_ranks: true}`")
+        if builds(entry, logging.handlers.QueueHandler):  # dictConfig has options of its own for these.
+            return
+        arguments = self._arguments(entry, factory, _HANDLER_KEYS)
+        if builds(entry, RankFileHandler):
+            if "filename" in arguments:
+                FileName(arguments["filename"])
+        elif builds(entry, logging.FileHandler) and _is_known(factory):
+            folder = os.path.dirname(arguments["filename"])
+            if folder and not os.path.isdir(folder):
+                raise _Fault(
+                    "filename", f"there is no folder {folder!r}; make it, or use rankfilter.RankFileHandler"
+                )
+        elif builds(entry, logging.StreamHandler) and isinstance(arguments.get("stream"), str):
+            raise _Fault("stream", f"{entry['stream']!r} is text; write ext://sys.stdout or ext://sys.stderr")
+
+    def _logger(self, entry: dict[str, Any]) -> None:
+        _known_keys(entry, _LOGGER_KEYS)
+        _level(entry)
+        _boolean(entry, "propagate")
+        self._references(entry, "filters")
+        self._references(entry, "handlers")
+
+    def _references(self, entry: dict[str, Any], section: str) -> None:
+        names = entry.get(section)
+        if names is not None:
+            entry[section] = list(names) if isinstance(names, list | tuple) else [names]
+            for name in entry[section]:
+                if section != "filters" or not (callable(name) or hasattr(name, "filter")):
+                    self._reference(section, name, section)
+
+    def _reference(self, key: str, name: object, section: str) -> None:
+        defined = self._config.get(section)
+        defined = list(defined) if isinstance(defined, dict) else []
+        if name not in defined:
+            mend = _suggest(name, defined) if defined else "define it there"
+            raise _Fault(key, f"there is no {name!r} under {section}; {mend}")
+
+    def _try_out(self, entry: dict[str, Any], key: str, own_keys: Collection[str]) -> None:
+        factory = _resolve(entry, key)
+        arguments = self._arguments(entry, factory, own_keys)
+        if _is_known(factory):
+            factory(**arguments)
+
+    def _arguments(self, entry: dict[str, Any], factory: Any, own_keys: Collection[str]) -> dict[str, Any]:
+        """What dictConfig would call `factory` with, checked against its signature."""
+        if "." in entry and not isinstance(entry["."], dict):
+            raise _Fault(".", "expected attributes and their values, as in `.: {all_ranks: true}`")
+        if (options := _options(factory)) is not None:
+            _known_keys(entry, [*options, *own_keys], [*options, *(key for key in own_keys if key.isalpha())])
+            for name, required in options.items():
+                if required and name not in entry:
+                    raise _Fault(name, f"it is missing; {factory.__name__} needs it")
+        arguments = {key: value for key, value in entry.items() if key not in own_keys}
+        for key, value in arguments.items():
+            try:
+                arguments[key] = logging.config.BaseConfigurator(dict(self._config)).convert(value)
+            except Exception as error:
+                raise _Fault(key, f"cannot find {value!r}: {error}") from None
+        return arguments
+
+
+def _resolve(entry: dict[str, Any], key: str) -> Any:
+    name = entry[key]
+    try:
+        factory = factory_of({key: name})
+    except Exception as error:
+        import rankfilter
+
+        ours = [f"rankfilter.{public}" for public in rankfilter.__all__]
+        near = difflib.get_close_matches(str(name), ours, 1, 0.6 if "rankfilter" in name.lower() else 0.7)
+        mend = (
+            f"did you mean {near[0]!r}?"
+            if near
+            else "give its full dotted name, and check that it is installed"
+        )
+        raise _Fault(key, f"cannot import {name!r} ({error.__cause__ or error}); {mend}") from None
+    if not callable(factory):
+        raise _Fault(key, f"{name!r} is not a class or a function")
+    return factory
+
+
+def _is_known(factory: Any) -> bool:
+    return str(getattr(factory, "__module__", "")).partition(".")[0] in _KNOWN_PACKAGES
+
+
+def _options(factory: Callable[..., Any]) -> dict[str, bool] | None:
+    """Each option's name and whether it is required; None if `factory` may take any."""
+    passes_on = isinstance(factory, type) and _is_known(factory)  # These hand **options to their base class.
+    options: dict[str, bool] = {}
+    for kind in inspect.getmro(factory) if isinstance(factory, type) and passes_on else [factory]:
+        try:
+            parameters = inspect.signature(kind).parameters.values()
+        except (TypeError, ValueError):
+            return None
+        named = (p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+        options = {**{p.name: p.default is p.empty for p in named}, **options}
+        if all(p.kind is not p.VAR_KEYWORD for p in parameters):
+            return options
+    return None
+
+
+def _known_keys(entry: dict[str, Any], allowed: Collection[str], offered: Collection[str] = ()) -> None:
+    for key in entry:
+        if key not in allowed:
+            raise _Fault(key, f"unknown option; {_suggest(key, offered or allowed)}")
+
+
+def _suggest(wrong: object, names: Collection[object]) -> str:
+    choices = [str(name) for name in names]
+    near = difflib.get_close_matches(str(wrong).lower(), choices, 1)
+    return f"did you mean {near[0]!r}?" if near else f"use one of {', '.join(choices)}"
+
+
+def _mapping(value: object) -> dict[Any, Any]:
+    if value is not None and not isinstance(value, dict):
+        raise ValueError(f"expected `name: value` lines indented under it, got {value!r}")
+    return value or {}
+
+
+def _level(entry: dict[str, Any]) -> None:
+    if isinstance(level := entry.get("level"), str) and "://" in level:
+        return
+    if level is not None:
+        entry["level"] = parse_level("level", level)
+
+
+def _boolean(entry: dict[str, Any], key: str) -> None:
+    if entry.get(key) not in (None, True, False):
+        raise _Fault(key, f"cannot read {entry[key]!r}; use true or false, without quotes")

@@ -1,0 +1,176 @@
+"""`configure`: sets logging up in one call, and changes nothing until all is checked."""
+
+import logging
+import logging.config
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import PurePath
+from typing import Any
+
+from rankfilter.identity import family
+from rankfilter.identity.current import set_configured_role
+from rankfilter.write import held
+from rankfilter.write.console import ConsoleHandler
+from rankfilter.write.file_name import literal
+from rankfilter.write.filter import RankFilter
+from rankfilter.write.hooks import governing_filter
+from rankfilter.write.json_formatter import JsonFormatter
+from rankfilter.write.rank_file import RankFileHandler
+from rankfilter.write.rule import parse_level
+from rankfilter.write.text_formatter import TextFormatter
+
+FILE_NAME = "{role}-{rank}.jsonl"
+FORMATS = ("auto", "json", "text")
+
+_made: list[Any] = []  # The filters and handlers of the last call, which the next one takes away.
+
+
+def configure(
+    source: "str | os.PathLike[str] | Mapping[str, Any] | None" = None,
+    *,
+    level: int | str | None = None,
+    log_dir: "str | os.PathLike[str] | None" = None,
+    format: str = "auto",
+    role: str | None = None,
+) -> None:
+    """Set logging up, in place of what an earlier call set up.
+
+    :param source: a YAML or JSON file, or a dict, in dictConfig's schema. Without one you get the default:
+        a root filter with ``backlog=20``, a console at INFO, and per-rank files if there is a `log_dir`.
+    :param level: the root logger's level, in place of the config's.
+    :param log_dir: the folder of the per-rank files. ``RANKFILTER_LOG_DIR`` replaces it.
+    :param format: of the default console: ``"json"``, ``"text"``, or ``"auto"`` for text on a terminal.
+    :param role: this process's role, unless ``RANKFILTER_ROLE`` or `set_identity` names one.
+    :raises ValueError: with the file, the key and the mend. Logging is then as it was.
+    """
+    root_level = None if level is None else parse_level("level", level)
+    folder = _folder(os.environ.get("RANKFILTER_LOG_DIR", "").strip() or log_dir)
+    if format not in FORMATS:
+        raise ValueError(f"format: cannot read {format!r}; use 'auto', 'json' or 'text'")
+    if format != "auto" and source is not None:
+        raise ValueError("format: it is for the default console only; name a formatter in the config instead")
+    if role is not None and not (isinstance(role, str) and role.strip()):
+        raise ValueError(f"role: expected some text, got {role!r}")
+
+    if source is None:
+        _apply_default(root_level, folder, format, role)
+    else:
+        name, config = checked_config(source)
+        _apply_config(name, _with_overrides(config, root_level, folder), role)
+    family.claim()
+
+
+def checked_config(source: "str | os.PathLike[str] | Mapping[str, Any]") -> tuple[str, dict[str, Any]]:
+    """The config's name and contents, ready for dictConfig; or ValueError with its first fault."""
+    # Imported here, as the default set-up is part of every process's start-up and needs no YAML.
+    from rankfilter.startup.check import check
+    from rankfilter.startup.load import ConfigError, load
+
+    name, config = load(source)
+    if faults := check(config):
+        raise ConfigError(f"{name}: {faults[0]}")
+    return name, config
+
+
+def _folder(log_dir: object) -> str | None:
+    if log_dir is None:
+        return None
+    if not isinstance(log_dir, str | os.PathLike) or not os.fspath(log_dir) or "\0" in os.fspath(log_dir):
+        raise ValueError(f"log_dir: expected a folder's path, got {log_dir!r}")
+    return literal(os.fspath(log_dir))
+
+
+def _apply_default(level: int | None, folder: str | None, format: str, role: str | None) -> None:
+    rank_filter = RankFilter(backlog=20)
+    set_configured_role(role)
+    console = ConsoleHandler()
+    console.setFormatter(
+        TextFormatter() if format == "text" or (format == "auto" and _on_terminal()) else JsonFormatter()
+    )
+    handlers: list[logging.Handler] = [console]
+    if folder is not None:
+        handlers.append(file := RankFileHandler(os.path.join(folder, FILE_NAME)))
+        file._begin()
+    logging.root.setLevel(logging.INFO if level is None else level)
+    logging.root.addFilter(rank_filter)
+    held.hold(rank_filter, handlers)
+    _replace_made([rank_filter, *handlers])
+
+
+def _on_terminal() -> bool:
+    with suppress(AttributeError, ValueError):
+        return sys.stderr.isatty()
+    return False
+
+
+def _with_overrides(config: dict[str, Any], level: int | None, folder: str | None) -> dict[str, Any]:
+    from rankfilter.startup.check import builds
+
+    if level is not None:
+        config["root"]["level"] = level
+    if folder is not None:
+        files = [entry for entry in config["handlers"].values() if builds(entry, RankFileHandler)]
+        for entry in files:  # The folder replaces all that stands before the first placeholder.
+            parts = PurePath(entry.get("filename", FILE_NAME)).parts
+            first = next((n for n, part in enumerate(parts) if "{" in part), -1)
+            entry["filename"] = os.path.join(folder, *parts[first:])
+        if not files:
+            config["handlers"]["rankfilter.file"] = {
+                "()": RankFileHandler,
+                "filename": os.path.join(folder, FILE_NAME),
+            }
+            config["root"]["handlers"] = [*(config["root"].get("handlers") or ()), "rankfilter.file"]
+    return config
+
+
+def _apply_config(name: str, config: dict[str, Any], role: str | None) -> None:
+    earlier_handlers = list(logging.root.handlers)
+    configurator: Any = logging.config.DictConfigurator(config)
+    earlier_role = set_configured_role(role)
+    try:
+        with _others_handlers_kept_open():
+            configurator.configure()
+    except ValueError as error:  # Someone else's constructor failed; dictConfig's own words say little.
+        set_configured_role(earlier_role)
+        raise ValueError(
+            f"{name}: {error}: {error.__cause__}" if error.__cause__ else f"{name}: {error}"
+        ) from error
+    made = [
+        configurator.config[section][key] for section in ("filters", "handlers") for key in config[section]
+    ]
+    _replace_made(made)
+    for handler in earlier_handlers:
+        if handler not in logging.root.handlers:
+            handler.close()
+    rank_filter = governing_filter()
+    ours = [handler for handler in logging.root.handlers if held.outlet(handler)]
+    held.hold(rank_filter, ours if rank_filter in made else ())
+
+
+@contextmanager
+def _others_handlers_kept_open() -> Iterator[None]:
+    """dictConfig starts by closing every handler in the process, even if it then fails.
+
+    It finds them in a private list. Where that isn't there, they are closed as by plain dictConfig.
+    """
+    everyone: list[object] = getattr(logging, "_handlerList", [])
+    hidden = everyone[:]
+    everyone.clear()
+    try:
+        yield
+    finally:
+        everyone[:0] = hidden
+
+
+def _replace_made(made: list[Any]) -> None:
+    earlier, _made[:] = [thing for thing in _made if thing not in made], made
+    loggers = [logging.root, *list(logging.root.manager.loggerDict.values())] if earlier else []
+    for thing in earlier:
+        for logger in loggers:
+            if isinstance(logger, logging.Logger):
+                logger.removeFilter(thing)
+                logger.removeHandler(thing)
+        if isinstance(thing, logging.Handler):
+            thing.close()

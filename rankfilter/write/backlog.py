@@ -1,0 +1,77 @@
+"""The last few records that a quiet rank dropped, kept for its next error."""
+
+import logging
+import os
+import weakref
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from rankfilter.schema import CLASH_PREFIX
+from rankfilter.write.clock import timestamp
+from rankfilter.write.message import PLAIN_TYPES, StandIn, render
+from rankfilter.write.values import unique_name
+
+Entry = tuple[float, int, str, Any, Any]  # Time, level, logger, message and arguments.
+
+_backlogs: "weakref.WeakSet[Backlog]" = weakref.WeakSet()
+
+
+class Entries(list[dict[str, str]]):
+    """The value of a record's `backlog` field, as opposed to a user's field of that name."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)  # The receiver of a pickled record may not have rankfilter.
+
+
+class Backlog:
+    """Holds plain values only: a record keeps its tensors alive, and rendering them may wait on a GPU."""
+
+    def __init__(self, size: int) -> None:
+        self.entries: deque[Entry] = deque(maxlen=size)
+        self._last_record = (0, 0.0)
+        _backlogs.add(self)
+
+    def add(self, record: logging.LogRecord) -> None:
+        """Remember a record once, though a filter that is on two handlers sees it twice."""
+        if (mark := (id(record), record.created)) != self._last_record:
+            self._last_record = mark
+            self.entries.append(entry(record.created, record.levelno, record.name, record.msg, record.args))
+
+    def attach_to(self, record: logging.LogRecord) -> None:
+        """Move what is remembered into the record's `backlog` field."""
+        entries = Entries()
+        with suppress(IndexError):  # Another thread's error may be taking them too.
+            for _ in range(len(self.entries)):
+                created, level, name, msg, args = self.entries.popleft()
+                head = {"timestamp": timestamp(created), "level": logging.getLevelName(level), "logger": name}
+                entries.append({**head, "message": render(msg, args)})
+        if entries:
+            fields = record.__dict__
+            if "backlog" in fields and not isinstance(fields["backlog"], Entries):
+                fields[unique_name("backlog", fields, CLASH_PREFIX)] = fields["backlog"]
+            fields["backlog"] = entries
+
+
+def entry(created: float, level: int, logger: str, msg: Any, args: Any) -> Entry:
+    """A logging call, with the name of its type in place of each object. None of their code runs."""
+    args = args if type(args) is tuple else () if args is None else (args,)
+    if type(msg) is not str:
+        return created, level, logger, _plain(msg), ()
+    if len(args) == 1 and type(args[0]) is dict and "%(" in msg:
+        return created, level, logger, msg, {k: _plain(v) for k, v in list(args[0].items()) if type(k) is str}
+    return created, level, logger, msg, tuple(map(_plain, args))
+
+
+def _plain(value: object) -> object:
+    return value if type(value) in PLAIN_TYPES else StandIn(f"<{type(value).__name__}>")
+
+
+def _after_fork() -> None:
+    """What the parent dropped belongs with the parent's next error."""
+    for backlog in _backlogs:
+        backlog.entries.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,62 @@
+"""The filter: shown ranks say everything, and quiet ranks say only their errors."""
+
+import logging
+from collections.abc import Collection, Mapping
+
+from rankfilter.write.backlog import Backlog
+from rankfilter.write.hooks import RootFilter
+from rankfilter.write.rule import parse_rule
+from rankfilter.write.shortcut import make_shortcut
+from rankfilter.write.stamps import stamp_of
+
+Ranks = int | str | Collection[int | str]
+
+
+class RankFilter(RootFilter):
+    """Drops records below `quiet_level` on every rank but `ranks`. A process of unknown rank keeps them.
+
+    On a handler this is an ordinary filter. On the root logger it governs every logger and handler of the
+    process, except handlers whose ``all_ranks`` attribute is true.
+
+    :param ranks: the shown ranks: ``0``, ``[0, 7]``, ``"0-3,8"``, ``"last"``, ``"all"`` or ``"none"``.
+    :param quiet_level: what the other ranks still say; ERROR at most.
+    :param per: count `ranks` within the ``"job"``, each ``"node"`` or each ``"role"``.
+    :param roles: other ranks for some roles, counted within the role.
+    :param loggers: another `quiet_level` for some loggers and their children.
+    :param backlog: how many dropped records a quiet rank's next error carries in its field ``backlog``.
+    """
+
+    def __init__(
+        self,
+        ranks: Ranks = 0,
+        *,
+        quiet_level: int | str = "ERROR",
+        per: str = "job",
+        roles: Mapping[str, Ranks] | None = None,
+        loggers: Mapping[str, int | str] | None = None,
+        backlog: int = 0,
+    ) -> None:
+        super().__init__()
+        if type(backlog) is not int or not 0 <= backlog <= 1_000_000:
+            raise ValueError(f"backlog: expected a number of records from 0 to 1000000, got {backlog!r}")
+        self._rule = parse_rule(ranks, per, roles, quiet_level, loggers)
+        self._backlog = Backlog(backlog) if backlog else None
+        if type(self).filter is RankFilter.filter:  # A subclass's own rule needs the record.
+            self._shortcut = make_shortcut(self._rule, self._backlog)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_shortcut": None}  # A closure can't be pickled, and a copy works without it.
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        rule, origin = self._rule, stamp_of(record)["origin"]
+        if rule.shows(origin["stamps"]["role"], origin["positions"]):
+            return True
+        level = record.levelno or 0
+        least = rule.quiet_level_of(record.name) if rule.loggers else rule.quiet_level
+        if level >= least or record.__dict__.get("all_ranks"):
+            if self._backlog and level >= logging.ERROR:
+                self._backlog.attach_to(record)
+            return True
+        if self._backlog:
+            self._backlog.add(record)
+        return False

@@ -1,0 +1,81 @@
+"""The notes in a rank's file on when it started and how it ended. A rank that was killed leaves no end."""
+
+import atexit
+import logging
+import os
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+from rankfilter.schema import FORMAT
+from rankfilter.write.sink import Sink, own_record
+from rankfilter.write.stamps import STAMP, Origin, Stamp, next_seq
+from rankfilter.write.values import text_of
+
+_begun: dict[str, tuple[Sink, Origin]] = {}  # By path.
+_failure: BaseException | None = None
+_finalizer_set = _ended = False
+_forked_at = 0.0
+
+
+class Start:
+    """The moment at which a handler was made. Its note is written later, but stands before all records."""
+
+    def __init__(self) -> None:
+        self._pid, self._created, self._seq = os.getpid(), time.time(), next_seq()
+
+    def record(self, origin: Origin) -> logging.LogRecord:
+        record = own_record(logging.INFO, "rank started", lifecycle="start", format=FORMAT)
+        record.created = self._created if self._pid == os.getpid() else _forked_at
+        record.msecs = record.created % 1 * 1000
+        setattr(record, STAMP, Stamp(origin=origin, seq=self._seq))
+        return record
+
+
+def has_begun(path: str) -> bool:
+    return path in _begun
+
+
+def began(path: str, sink: Sink, origin: Origin) -> None:
+    """Have `sink` note the end in `path` too."""
+    global _finalizer_set
+    _begun[path] = sink, origin
+    util = sys.modules.get("multiprocessing.util")
+    if util and _forked_at and not _finalizer_set:  # Forked by multiprocessing, a process skips atexit.
+        _finalizer_set = True
+        util.Finalize(None, _end, exitpriority=-1000)
+
+
+def failed(error: BaseException) -> None:
+    """Say that `error` is about to end the process."""
+    global _failure
+    _failure = error
+
+
+def _end() -> None:
+    global _ended
+    if _ended:  # In a forked process, both atexit and multiprocessing may call this.
+        return
+    _ended = True
+    error = _failure or getattr(sys, "last_value", None) or sys.exc_info()[1]
+    fields: dict[str, Any] = {"lifecycle": "end", "outcome": "exit"}
+    message = "rank ended"
+    if error is not None and not isinstance(error, SystemExit):
+        fields |= {"outcome": "exception", "cause": f"{type(error).__name__}: {text_of(error)}"}
+        message = f"rank ended with {type(error).__name__}"
+    for path, (sink, origin) in list(_begun.items()):
+        if os.path.exists(path):  # Don't bring a temporary folder back.
+            with suppress(Exception):
+                sink._note(logging.INFO, message, **fields, **{STAMP: Stamp(origin=origin, seq=next_seq())})
+
+
+def _after_fork() -> None:
+    global _ended, _failure, _finalizer_set, _forked_at
+    _ended, _failure, _finalizer_set, _forked_at = False, None, False, time.time()
+    _begun.clear()
+
+
+atexit.register(_end)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

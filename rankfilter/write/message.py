@@ -1,0 +1,72 @@
+"""Renders a record's message, also when its arguments don't fit it."""
+
+import logging
+import re
+from typing import Any
+
+from rankfilter.write.values import is_opaque_tensor, text_of
+
+PLAIN_TYPES = frozenset({str, int, float, bool, type(None), bytes, complex})
+
+_CONVERSION = r"%(\([^)]*\))?[-#0 +]*\d*(?:\.\d*)?[hlL]?[a-zA-Z%]"
+
+
+class StandIn:
+    """Takes an argument's place, under any conversion: `%s`, `%r`, `%d` or `%.3f`."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def message_of(record: logging.LogRecord) -> str:
+    """``record.getMessage()``, except that it never raises and never computes a distributed tensor."""
+    try:
+        msg, args = record.msg, record.args
+        if type(msg) is str and type(args) is tuple:
+            for arg in args:
+                if type(arg) not in PLAIN_TYPES:
+                    break
+            else:
+                return record.getMessage()
+        values = args.values() if isinstance(args, dict) else args if isinstance(args, tuple) else ()
+        if not any(map(is_opaque_tensor, (msg, *values))):
+            return record.getMessage()
+    except Exception:
+        pass
+    return render(record.msg, record.args)
+
+
+def render(msg: object, args: Any) -> str:
+    """``msg % args``, one conversion at a time. What doesn't fit is appended, so that nothing is lost."""
+    template = text_of(msg)
+    if not args:
+        return template
+    unused = list(args) if isinstance(args, tuple) else [args]
+
+    def convert(match: re.Match[str]) -> str:
+        if match[0] == "%%":
+            return "%"
+        if match[1] and isinstance(args, dict):
+            if match[1][1:-1] not in args:
+                return match[0]
+            return _convert(match[0].replace(match[1], ""), args[match[1][1:-1]])
+        return _convert(match[0], unused.pop(0)) if unused else match[0]
+
+    text = re.sub(_CONVERSION, convert, template)
+    if isinstance(args, dict) and "%(" in template and "%(" not in text:
+        return text
+    return f"{text} [unused arguments: {', '.join(text_of(arg, repr) for arg in unused)}]" if unused else text
+
+
+def _convert(conversion: str, value: object) -> str:
+    try:
+        if not is_opaque_tensor(value):
+            return conversion % (value,)
+    except Exception:
+        pass
+    return text_of(value)

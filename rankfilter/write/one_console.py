@@ -1,0 +1,69 @@
+"""Lets our console speak for the other console handlers that a record would reach, so that it shows once."""
+
+import logging
+import operator
+import sys
+from collections.abc import Sequence
+
+from rankfilter.write import held
+
+# Where a handler that writes to a stream keeps it, by the name of its class or of a base class.
+_STREAMS = {
+    "RichHandler": operator.attrgetter("console.file"),
+    "ABSLHandler": operator.attrgetter("python_handler.stream"),
+    "StreamHandler": operator.attrgetter("stream"),
+}
+
+for_libraries = False  # Whether that goes for the handlers of named loggers too, and not only for root's.
+
+
+def say_once(
+    record: logging.LogRecord,
+    handlers: Sequence[logging.Handler],
+    on_root: Sequence[logging.Handler],
+    reaches_root: bool,
+) -> Sequence[logging.Handler]:
+    """`handlers`, with our console in place of the others. Their levels and filters still decide."""
+    if all(map(held.outlet, handlers)):
+        return handlers
+    ours = [handler for handler in on_root if handler in held.handlers and is_console(handler)]
+    holding = bool(ours)
+    ours = ours or [handler for handler in on_root if is_console(handler)]
+    replaced = [
+        handler
+        for handler in handlers
+        if handler not in ours
+        and (holding if handler in on_root else for_libraries and not held.outlet(handler))
+        and is_console(handler)
+    ]
+    if not ours or not (replaced or reaches_root):
+        return handlers
+    wanted = record.levelno >= logging.ERROR or any(_accepts(handler, record) for handler in replaced)
+    if reaches_root and not any(handler in on_root for handler in replaced):
+        # A program that lowers the level for a file of its own hasn't asked for more on the console.
+        own_file = holding and any(
+            isinstance(h, logging.FileHandler) and h not in held.handlers for h in on_root
+        )
+        wanted = wanted or not own_file or record.levelno >= held.level
+    rest = [handler for handler in handlers if handler not in replaced and handler not in ours]
+    return rest + ours if wanted else rest
+
+
+def is_console(handler: logging.Handler) -> bool:
+    """Whether the handler writes to standard output or standard error, and is subject to the filter."""
+    if getattr(handler, "all_ranks", False) or isinstance(handler, logging.FileHandler):
+        return False
+    if held.outlet(handler) == held.CONSOLE:
+        return True
+    for kind in type(handler).__mro__:
+        if kind.__name__ in _STREAMS:
+            try:
+                stream = _STREAMS[kind.__name__](handler)
+                return stream is sys.stderr or stream is sys.stdout or stream.fileno() in (1, 2)
+            except Exception:
+                return False
+    return False
+
+
+def _accepts(handler: logging.Handler, record: logging.LogRecord) -> bool:
+    return record.levelno >= handler.level and bool(handler.filter(record))

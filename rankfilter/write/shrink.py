@@ -1,0 +1,75 @@
+"""Makes a record fit on a line, by cutting the middle out of its longest values."""
+
+import json
+from typing import Any
+
+from rankfilter.write.values import cut_note, unique_name
+
+_LEAST = 48  # Bytes that a value is always granted: enough for any stamp, or a note with a little text.
+
+
+class Shrinker:
+    """Works on what `values.jsonable` returns. Sizes are bytes of compact JSON."""
+
+    def __init__(self, ensure_ascii: bool) -> None:
+        self._encode = json.JSONEncoder(ensure_ascii=ensure_ascii, separators=(",", ":")).encode
+
+    def size(self, value: Any) -> int:
+        return len(self._encode(value).encode())
+
+    def shrink(self, value: Any, room: int, keep: frozenset[str] = frozenset()) -> Any:
+        """`value` in about `room` bytes. Of a dict, the keys in `keep` all stay."""
+        if self.size(value) <= room:
+            return value
+        if isinstance(value, list):
+            shrunk = self._members([("", item) for item in value], room, keep)
+            return [item for _, item in shrunk]
+        if isinstance(value, dict):
+            result: dict[str, Any] = {}
+            members = [(key if key in keep else self._cut(key, 4 * _LEAST), v) for key, v in value.items()]
+            for key, item in self._members(members, room, keep):
+                result[unique_name(key, result, "_")] = item
+            return result
+        return self._cut(str(value), room)
+
+    def _members(
+        self, members: list[tuple[str, Any]], room: int, keep: frozenset[str]
+    ) -> list[tuple[str, Any]]:
+        """Drop middle members if there are too many, then share the room so that only the longest are cut."""
+        costs: dict[int, tuple[int, int]] = {}  # By position: the bytes around a value, and its own.
+
+        def take(position: int) -> int:
+            key, value = members[position]
+            costs[position] = around, size = self.size(key) + 2 if key else 1, self.size(value)
+            return around + min(size, _LEAST)
+
+        left = room - _LEAST - sum(take(n) for n, (key, _) in enumerate(members) if key in keep)
+        for turn in range(len(members)):  # From both ends, inwards.
+            position = turn // 2 if turn % 2 == 0 else len(members) - 1 - turn // 2
+            if position not in costs and (left := left - take(position)) < 0:
+                del costs[position]
+                break
+        dropped = len(members) - len(costs)
+        room -= 2 + sum(around for around, _ in costs.values()) + (_LEAST if dropped else 0)
+        share = max(_LEAST, _fair_share([size for _, size in costs.values()], room))
+        kept = [(members[n][0], self.shrink(members[n][1], share)) for n in sorted(costs)]
+        if dropped:
+            gap = next(n for n in range(len(members)) if n not in costs)
+            kept.insert(gap, ("...", cut_note(dropped, "items")))
+        return kept
+
+    def _cut(self, text: str, room: int) -> str:
+        cut, ends = text, len(text) // 2
+        while (size := self.size(cut)) > room and ends:
+            ends = max(0, min(ends - 1, ends * (room - _LEAST) // size))  # Characters take 1 to 12 bytes.
+            cut = text[:ends] + cut_note(len(text) - 2 * ends, "characters") + text[len(text) - ends :]
+        return cut
+
+
+def _fair_share(sizes: list[int], room: int) -> int:
+    """The largest cap under which `sizes` fit in `room`."""
+    for count, size in enumerate(sorted(sizes)):
+        if size > (share := room // (len(sizes) - count)):
+            return share
+        room -= size
+    return max(sizes, default=0)

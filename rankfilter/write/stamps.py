@@ -1,0 +1,128 @@
+"""Stamps a record with who logged it, while that is still known: before it crosses a thread or a queue."""
+
+import itertools
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypedDict
+
+from rankfilter.identity.current import DEFAULT_ROLE, Place, current
+from rankfilter.identity.family import is_child
+from rankfilter.identity.ranks import SCOPES, Position
+from rankfilter.schema import CLASH_PREFIX, PROCESS_STAMPS
+from rankfilter.write.values import text_of
+
+# A stamp holds built-in types only, so that a record still unpickles where rankfilter isn't installed.
+STAMP = "_rankfilter"
+
+RECORD_ATTRIBUTES = frozenset(
+    {*vars(logging.LogRecord("", 0, "", 0, "", None, None)), "message", "asctime", "taskName"}
+)
+
+
+class Origin(TypedDict):
+    """One process under one identity. Shared by all its records and never changed."""
+
+    stamps: dict[str, Any]  # The values of PROCESS_STAMPS.
+    positions: dict[str, Position]
+    child: bool
+    token: str  # Random, and different in every process.
+
+
+class Stamp(TypedDict, total=False):
+    origin: Origin
+    seq: int
+    exception: tuple[str, str]  # Type and text, which a QueueHandler would drop.
+    key: str  # The dedup key, once a formatter has worked it out.
+
+
+_fields: ContextVar[dict[str, object] | None] = ContextVar("rankfilter.context", default=None)
+_pid = os.getpid()
+_token = os.urandom(6).hex()
+_NOT_KNOWN: Any = (None, None)
+_known: tuple[Place, Origin] = _NOT_KNOWN
+next_seq = itertools.count(1).__next__
+
+
+@contextmanager
+def context(**fields: object) -> Iterator[None]:
+    """Add `fields` to the records that this thread or task logs inside the block.
+
+    Blocks nest, and the innermost value wins; a record's own ``extra`` wins over them all.
+    """
+    if "all_ranks" in fields:
+        raise ValueError("context: all_ranks is not a field; pass extra={'all_ranks': True} on each record")
+    named = {CLASH_PREFIX + name if name in RECORD_ATTRIBUTES else name: v for name, v in fields.items()}
+    outer = _fields.get()
+    _fields.set({**(outer or {}), **named})
+    try:
+        yield
+    finally:
+        _fields.set(outer)  # reset() would raise if a generator is closed from another task.
+
+
+def own_origin() -> Origin:
+    """This process as it is now: the same object until its identity changes."""
+    global _known
+    place, known = current(), _known
+    if known[0] is not place:
+        values = {**vars(place.identity), "pid": _pid}
+        stamps = {name: values[name] for name in PROCESS_STAMPS}
+        origin = Origin(
+            stamps=stamps, positions=place.positions, child=is_child(place.identity), token=_token
+        )
+        known = _known = (place, origin)
+    return known[1]
+
+
+def is_own(origin: Origin) -> bool:
+    """Whether `origin` is this process, and not one whose records arrive by a queue or a socket."""
+    return origin["token"] == _token
+
+
+def stamp_of(record: logging.LogRecord) -> Stamp:
+    """The record's stamp. The first call makes it, and adds the fields of `context`."""
+    attributes = record.__dict__
+    if STAMP in attributes and type(attributes[STAMP]) is dict:  # An HTTPHandler turns it into text.
+        stamp: Stamp = attributes[STAMP]
+        return stamp
+    pid = attributes["process"]
+    if pid == _pid or pid is None:
+        place, origin = _known
+        if place is not current():
+            origin = own_origin()
+        if fields := _fields.get():
+            for name, value in fields.items():
+                attributes.setdefault(name, value)
+    else:
+        origin = _stranger(pid)
+    attributes[STAMP] = stamp = {"origin": origin, "seq": next_seq()}
+    if attributes["exc_info"] and (exception := exception_of(record)):
+        stamp["exception"] = exception
+    return stamp
+
+
+def exception_of(record: logging.LogRecord) -> tuple[str, str] | None:
+    """The type and text of the exception that the record carries now."""
+    info = record.exc_info
+    if isinstance(info, tuple) and len(info) == 3 and isinstance(info[1], BaseException):
+        return type(info[1]).__name__, text_of(info[1])
+    return None
+
+
+def _stranger(pid: int) -> Origin:
+    """Another process that didn't stamp its record. All that is known of it is its pid."""
+    stamps = {**dict.fromkeys(PROCESS_STAMPS), "role": DEFAULT_ROLE, "pid": pid}
+    positions: dict[str, Position] = dict.fromkeys(SCOPES, (None, None, False))
+    return Origin(stamps=stamps, positions=positions, child=False, token=f"{_token}{pid}")
+
+
+def _after_fork() -> None:
+    global _known, _pid, _token
+    _known, _pid, _token = _NOT_KNOWN, os.getpid(), os.urandom(6).hex()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
