@@ -143,7 +143,8 @@ def current() -> Place:
 def _refresh() -> Place:
     global _group, _seen
     environ.watch()
-    changes, told = environ.changes, (_stated, _configured_role)
+    changes = environ.changes if os.environ is environ.watched else -1
+    told = (_stated, _configured_role)
     group_ref: Callable[[], object] = type(None)
     with suppress(Exception):  # No torch, torch half imported, or no group yet.
         group = _modules[_C10D].GroupMember.WORLD

@@ -133,7 +133,7 @@ class JsonFormatter(pythonjsonlogger.json.JsonFormatter):
     def jsonify_log_record(self, log_data: dict[str, Any]) -> str:
         """Serialize strictly, whatever the values, and within ``max_line_bytes``."""
         limit = self.max_line_bytes or math.inf
-        allowance = max(self.max_line_bytes or 0, MAX_ITEMS)
+        allowance = self.max_line_bytes // 2 if self.max_line_bytes else MAX_ITEMS  # No more would fit.
         # Each field has its own allowance, so that one enormous value costs no other.
         data = jsonable(dict.fromkeys(log_data), self._default, math.inf)
         data = {

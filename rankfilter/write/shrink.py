@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from rankfilter.write.values import cut_note, unique_name
+from rankfilter.write.values import ItemsCut, unique_name
 
 _LEAST = 48  # Bytes that a value is always granted: enough for any stamp, or a note with a little text.
 
@@ -54,15 +54,16 @@ class Shrinker:
         share = max(_LEAST, _fair_share([size for _, size in costs.values()], room))
         kept = [(members[n][0], self.shrink(members[n][1], share)) for n in sorted(costs)]
         if dropped:
-            gap = next(n for n in range(len(members)) if n not in costs)
-            kept.insert(gap, ("...", cut_note(dropped, "items")))
+            gone = [n for n in range(len(members)) if n not in costs]
+            count = sum(v.items if type(v := members[n][1]) is ItemsCut else 1 for n in gone)
+            kept.insert(gone[0], ("...", ItemsCut(count)))
         return kept
 
     def _cut(self, text: str, room: int) -> str:
         cut, ends = text, len(text) // 2
         while (size := self.size(cut)) > room and ends:
             ends = max(0, min(ends - 1, ends * (room - _LEAST) // size))  # Characters take 1 to 12 bytes.
-            cut = text[:ends] + cut_note(len(text) - 2 * ends, "characters") + text[len(text) - ends :]
+            cut = f"{text[:ends]}[... {len(text) - 2 * ends} characters cut ...]{text[len(text) - ends :]}"
         return cut
 
 

@@ -68,7 +68,7 @@ class _Copier:
             return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
         if kind is int:
             return value if abs(value) <= _LARGEST_INT else text_of(value)
-        if kind is bool or value is None:
+        if kind is bool or value is None or kind is ItemsCut:
             return value
         if id(value) in self._path:
             return f"<cycle: {kind.__name__}>"
@@ -101,7 +101,7 @@ class _Copier:
                 result[unique_name(name, result, "_")] = self.copy(item)  # 1 and "1" must both stay.
             return result
         if isinstance(value, list | tuple | Set | deque):
-            return [self.copy(item) for item in self._some(list(value), str)]
+            return [self.copy(item) for item in self._some(list(value), lambda note: note)]
         if _is_array(value):
             return self.copy(_array(value))
         if dataclasses.is_dataclass(value) and not isinstance(value, type):  # asdict() would copy tensors.
@@ -115,16 +115,22 @@ class _Copier:
             half = int(self._items_left) // 2
             items = [
                 *items[:half],
-                marker(cut_note(len(items) - 2 * half, "items")),
+                marker(ItemsCut(len(items) - 2 * half)),
                 *items[len(items) - half :],
             ]
         self._items_left = max(0, self._items_left - len(items))
         return items
 
 
-def cut_note(count: int, unit: str) -> str:
-    """What stands in for the middle of a value that was too long."""
-    return f"[... {count} {unit} cut ...]"
+class ItemsCut(str):
+    """Stands in for the middle items of a list or a dict that was too long."""
+
+    items: int
+
+    def __new__(cls, items: int) -> "ItemsCut":
+        self = super().__new__(cls, f"[... {items} items cut ...]")
+        self.items = items
+        return self
 
 
 def _is_array(value: object) -> bool:
