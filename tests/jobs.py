@@ -1,0 +1,118 @@
+"""Runs real processes for the tests, and reads what they wrote."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import orjson
+
+ROOT = Path(__file__).parent.parent
+EXAMPLE_CONFIG = ROOT / "examples" / "logging.yaml"
+STAMPS = [
+    *("timestamp", "level", "logger", "message", "rank", "local_rank", "world_size"),
+    *("role", "node", "pid", "run_id", "seq", "dedup_key"),
+]
+# Whatever else the machine has, a launcher's variables above all, stays out of the tests.
+KEPT_VARIABLES = ("PATH", "HOME", "LANG", "LC_", "TMP", "PYTHONDONTWRITE", "PYTEST_", "LD_", "SYSTEMROOT")
+OFFLINE = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
+# The first lines of a script that sets logging up as the README does.
+SET_UP = f"""
+import logging, logging.config, os, sys, yaml
+logging.config.dictConfig(yaml.safe_load(open({str(EXAMPLE_CONFIG)!r})))
+log = logging.getLogger("job")
+"""
+
+
+def environment(**variables):
+    kept = {name: value for name, value in os.environ.items() if name.startswith(KEPT_VARIABLES)}
+    return {**kept, **OFFLINE, **{name: str(value) for name, value in variables.items()}}
+
+
+def script(*parts, name="script.py"):
+    """Write a script into the working directory, which is the test's own."""
+    Path(name).write_text("\n".join(map(textwrap.dedent, parts)), encoding="utf-8")
+    return name
+
+
+@contextmanager
+def started(*command, env=None, **options):
+    """A process in a group of its own, all of which is gone when the block ends."""
+    options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+    command = list(map(str, command))
+    with subprocess.Popen(
+        command, env=environment(**env or {}), start_new_session=True, **options
+    ) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:  # A launcher gets the chance to end its workers.
+                process.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(2)
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def finish(process, status=0, timeout=180):
+    out, err = (
+        data.decode(errors="replace") if data else "" for data in process.communicate(timeout=timeout)
+    )
+    assert status is None or process.returncode == status, f"exit status {process.returncode}\n{out}\n{err}"
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def run(*command, status=0, timeout=180, **options):
+    with started(*command, **options) as process:
+        return finish(process, status, timeout)
+
+
+def python(*parts, **options):
+    return run(sys.executable, script(*parts), **options)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(ranks, *arguments, port=None):
+    """The command line of a torchrun on loopback."""
+    address = ["--master-addr=127.0.0.1", f"--master-port={port or free_port()}"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address, *arguments]
+
+
+def strict(line):
+    """Parse one line as the strictest reader would: no NaN, lone surrogate or repeated key."""
+
+    def unique(pairs):
+        assert len({key for key, _ in pairs}) == len(pairs), f"a key is repeated in {line[:500]}"
+        return dict(pairs)
+
+    orjson.loads(line)
+    return json.loads(line, object_pairs_hook=unique)
+
+
+def records(text):
+    """The JSON lines in a console's output."""
+    return [strict(line) for line in text.split("\n") if line.startswith("{")]
+
+
+def read(path, notes=False):
+    """A rank file's records. Every line must be JSON."""
+    found = [strict(line) for line in Path(path).read_text(encoding="utf-8").split("\n") if line]
+    return [record for record in found if notes or "lifecycle" not in record]
+
+
+def messages(found):
+    return [record["message"] for record in (records(found) if isinstance(found, str) else found)]
+
+
+def rank_files(folder="logs"):
+    return sorted(path.name for path in Path(folder).glob("*.jsonl"))
