@@ -9,6 +9,8 @@ from importlib import import_module
 TYPE_CHECKING = False  # Type checkers know this name, and importing `typing` for it takes milliseconds.
 if TYPE_CHECKING:
     from rankfilter.identity.current import Identity, set_identity, whoami
+    from rankfilter.startup.capture import capture
+    from rankfilter.startup.capture.exceptions import log_errors
     from rankfilter.startup.configure import configure
     from rankfilter.write.console import ConsoleHandler
     from rankfilter.write.filter import RankFilter
@@ -24,8 +26,10 @@ __all__ = [
     "RankFileHandler",
     "RankFilter",
     "TextFormatter",
+    "capture",
     "configure",
     "context",
+    "log_errors",
     "set_identity",
     "whoami",
 ]
@@ -37,8 +41,10 @@ _MODULES = {
     "RankFileHandler": "write.rank_file",
     "RankFilter": "write.filter",
     "TextFormatter": "write.text_formatter",
+    "capture": "startup.capture",
     "configure": "startup.configure",
     "context": "write.stamps",
+    "log_errors": "startup.capture.exceptions",
     "set_identity": "identity.current",
     "whoami": "identity.current",
 }

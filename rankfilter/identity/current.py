@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from rankfilter.identity import environ, launchers
+from rankfilter.identity import environ, launchers, programs
 from rankfilter.identity.launchers import Reading, Variables
 from rankfilter.identity.ranks import Position
 
@@ -92,7 +92,8 @@ def _checked(name: str, value: Any) -> int | str | None:
 def detect(env: Variables) -> Place:
     """Work the identity out afresh. Afterwards `env` tells what was read and what was disbelieved."""
     told = Reading("set_identity", _stated.get("rank"), world_size=_stated.get("world_size"))
-    found = launchers.resolve(env, *([_group] if told.rank is None else [told, _group]))
+    numbers = Variables({}) if programs.is_launcher() else env
+    found = launchers.resolve(numbers, *([_group] if told.rank is None else [told, _group]))
     detected = Identity(
         rank=found.rank,
         local_rank=found.local_rank,

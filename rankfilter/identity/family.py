@@ -1,24 +1,31 @@
 """Tells a rank's own process from its children, which share its rank but never begin or end a launch."""
 
 import os
-import sys
 
+from rankfilter.identity import programs
 from rankfilter.identity.current import Identity, host_name, whoami
 
 # Inherited by every child, however it is started. It names the rank's own process.
 OWNER = "RANKFILTER_OWNER"
 
 _forked_from: Identity | None = None
+_is_helper = False
 
 
 def is_child(me: Identity) -> bool:
     """Whether this process stands under one that has the same rank, or that has none either."""
-    if _forked_from is not None and _forked_from.rank == me.rank:
+    if _is_helper or (_forked_from is not None and _forked_from.rank == me.rank):
         return True
     if me.rank is None:
-        return _forked_from is not None or "--multiprocessing-fork" in sys.orig_argv
+        return _forked_from is not None or programs.is_multiprocessing_child()
     pid, _, rank = os.environ.get(OWNER, "").partition(",")
     return rank == _describe(me) and pid.isdecimal() and int(pid) != os.getpid() and _is_alive(int(pid))
+
+
+def mark_as_child() -> None:
+    """Say that this process only helps another, though no variable shows it."""
+    global _is_helper
+    _is_helper = True
 
 
 def claim() -> None:

@@ -10,12 +10,13 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from rankfilter.startup.capture import capture, check_switches
 from rankfilter.write.file_name import FileName
 from rankfilter.write.rank_file import RankFileHandler
 from rankfilter.write.rule import parse_level
 
 SECTIONS = ("filters", "formatters", "handlers", "loggers")
-_TOP_KEYS = ("version", "disable_existing_loggers", "incremental", *SECTIONS, "root")
+_TOP_KEYS = ("version", "disable_existing_loggers", "incremental", *SECTIONS, "root", "capture")
 _LOGGER_KEYS = ("level", "handlers", "filters", "propagate")
 _HANDLER_KEYS = ("class", "()", ".", "level", "formatter", "filters")
 _FORMATTER_KEYS = ("class", ".", "format", "datefmt", "style", "validate", "defaults")
@@ -40,9 +41,18 @@ def factory_of(entry: dict[str, Any]) -> Any:
     return logging.config.BaseConfigurator({}).resolve(factory) if isinstance(factory, str) else factory
 
 
+def build(entry: dict[str, Any], config: dict[str, Any]) -> Any:
+    """The filter that a checked entry describes."""
+    configurator: Any = logging.config.BaseConfigurator(dict(config))
+    return configurator.configure_custom(configurator.convert(dict(entry)))
+
+
 def builds(entry: dict[str, Any], kind: type) -> bool:
-    """Whether a checked entry builds a `kind`."""
-    factory = factory_of(entry)
+    """Whether an entry builds a `kind`."""
+    try:
+        factory = factory_of(entry)
+    except Exception:  # That is one of the config's faults.
+        return False
     return isinstance(factory, type) and issubclass(factory, kind)
 
 
@@ -65,6 +75,8 @@ class _Checker:
         with self._at("root"):
             config["root"] = _mapping(config.get("root"))
             self._logger(config["root"])
+        with self._at("capture"):
+            self._capture()
 
     @contextmanager
     def _at(self, *path: object) -> Iterator[None]:
@@ -74,9 +86,7 @@ class _Checker:
             self.faults.append(f"{'.'.join(map(str, (*path, fault.key)))}: {fault}")
         except Exception as error:  # Our constructors' messages start with the option's name.
             text = str(error)
-            joint = (
-                "." if text.partition(": ")[0].replace(".", "").isidentifier() and text[0].islower() else ": "
-            )
+            joint = "." if text.partition(": ")[0].replace(".", "").isidentifier() and text[0].islower() else ": "
             self.faults.append(f"{'.'.join(map(str, path))}{joint}{text}")
 
     def _top_level(self) -> None:
@@ -92,18 +102,23 @@ class _Checker:
         if config.get("incremental"):
             raise _Fault("incremental", "configure() sets logging up whole; pass such a config to dictConfig")
 
+    def _capture(self) -> None:
+        """Leaves `capture`'s arguments under that key, or no such key."""
+        switches = self._config.pop("capture", False)
+        if switches is not False:
+            if switches not in (True, None) and not isinstance(switches, dict):
+                raise ValueError(f"cannot read {switches!r}; use true, false or switches like {{prints: true}}")
+            self._config["capture"] = self._arguments(switches if isinstance(switches, dict) else {}, capture, ())
+            check_switches(**self._config["capture"])
+
     def _filter(self, entry: dict[str, Any]) -> None:
         if "class" in entry:
             mend = f"write `(): {entry['class']}` instead"
-            raise _Fault(
-                "class", f"dictConfig ignores it here and builds a filter that passes everything; {mend}"
-            )
+            raise _Fault("class", f"dictConfig ignores it here and builds a filter that passes everything; {mend}")
         if "()" in entry:
             self._try_out(entry, "()", ("()", "."))
         elif not entry or set(entry) - {"name"}:
-            raise _Fault(
-                "()", "it is missing, so this filter would pass everything; add `(): rankfilter.RankFilter`"
-            )
+            raise _Fault("()", "it is missing, so this filter would pass everything; add `(): rankfilter.RankFilter`")
 
     def _formatter(self, entry: dict[str, Any]) -> None:
         if "()" in entry:
@@ -114,14 +129,8 @@ class _Checker:
             return
         kind = _resolve(entry, "class") if "class" in entry else logging.Formatter
         if dropped := [key for key in entry if key not in _FORMATTER_KEYS and key in (_options(kind) or ())]:
-            mend = (
-                f"write `(): {entry['class']}`"
-                if "class" in entry and dropped[0] != "fmt"
-                else "write `format`"
-            )
-            raise _Fault(
-                dropped[0], f"dictConfig drops it unless the formatter is named by `()`; {mend} instead"
-            )
+            mend = f"write `(): {entry['class']}`" if "class" in entry and dropped[0] != "fmt" else "write `format`"
+            raise _Fault(dropped[0], f"dictConfig drops it unless the formatter is named by `()`; {mend} instead")
         _known_keys(entry, _FORMATTER_KEYS)
         if _is_known(kind) and entry.get("validate", True):
             kind(entry.get("format"), entry.get("datefmt"), entry.get("style", "%"))
@@ -146,9 +155,7 @@ class _Checker:
         elif builds(entry, logging.FileHandler) and _is_known(factory):
             folder = os.path.dirname(arguments["filename"])
             if folder and not os.path.isdir(folder):
-                raise _Fault(
-                    "filename", f"there is no folder {folder!r}; make it, or use rankfilter.RankFileHandler"
-                )
+                raise _Fault("filename", f"there is no folder {folder!r}; make it, or use rankfilter.RankFileHandler")
         elif builds(entry, logging.StreamHandler) and isinstance(arguments.get("stream"), str):
             raise _Fault("stream", f"{entry['stream']!r} is text; write ext://sys.stdout or ext://sys.stderr")
 
@@ -177,7 +184,7 @@ class _Checker:
     def _try_out(self, entry: dict[str, Any], key: str, own_keys: Collection[str]) -> None:
         factory = _resolve(entry, key)
         arguments = self._arguments(entry, factory, own_keys)
-        if _is_known(factory):
+        if _is_known(factory) and isinstance(factory, type):
             factory(**arguments)
 
     def _arguments(self, entry: dict[str, Any], factory: Any, own_keys: Collection[str]) -> dict[str, Any]:
@@ -207,11 +214,7 @@ def _resolve(entry: dict[str, Any], key: str) -> Any:
 
         ours = [f"rankfilter.{public}" for public in rankfilter.__all__]
         near = difflib.get_close_matches(str(name), ours, 1, 0.6 if "rankfilter" in name.lower() else 0.7)
-        mend = (
-            f"did you mean {near[0]!r}?"
-            if near
-            else "give its full dotted name, and check that it is installed"
-        )
+        mend = f"did you mean {near[0]!r}?" if near else "give its full dotted name, and check that it is installed"
         raise _Fault(key, f"cannot import {name!r} ({error.__cause__ or error}); {mend}") from None
     if not callable(factory):
         raise _Fault(key, f"{name!r} is not a class or a function")

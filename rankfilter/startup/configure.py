@@ -11,6 +11,8 @@ from typing import Any
 
 from rankfilter.identity import family
 from rankfilter.identity.current import set_configured_role
+from rankfilter.startup import late_rank
+from rankfilter.startup.capture import capture, prints
 from rankfilter.write import held
 from rankfilter.write.console import ConsoleHandler
 from rankfilter.write.file_name import literal
@@ -22,6 +24,7 @@ from rankfilter.write.rule import parse_level
 from rankfilter.write.text_formatter import TextFormatter
 
 FILE_NAME = "{role}-{rank}.jsonl"
+DEFAULT_FOLDER = "logs"  # Of `rankfilter run`.
 FORMATS = ("auto", "json", "text")
 
 _made: list[Any] = []  # The filters and handlers of the last call, which the next one takes away.
@@ -38,13 +41,27 @@ def configure(
     """Set logging up, in place of what an earlier call set up.
 
     :param source: a YAML or JSON file, or a dict, in dictConfig's schema. Without one you get the default:
-        a root filter with ``backlog=20``, a console at INFO, and per-rank files if there is a `log_dir`.
+        a root filter with ``backlog=20``, a console at INFO, `capture()`, and per-rank files if there is a
+        `log_dir`.
     :param level: the root logger's level, in place of the config's.
     :param log_dir: the folder of the per-rank files. ``RANKFILTER_LOG_DIR`` replaces it.
     :param format: of the default console: ``"json"``, ``"text"``, or ``"auto"`` for text on a terminal.
     :param role: this process's role, unless ``RANKFILTER_ROLE`` or `set_identity` names one.
     :raises ValueError: with the file, the key and the mend. Logging is then as it was.
     """
+    set_up(source, level=level, log_dir=log_dir, format=format, role=role)
+
+
+def set_up(
+    source: "str | os.PathLike[str] | Mapping[str, Any] | None",
+    *,
+    level: int | str | None = None,
+    log_dir: "str | os.PathLike[str] | None" = None,
+    format: str = "auto",
+    role: str | None = None,
+    run_from: str | None = None,
+) -> None:
+    """`configure`, and its like for `rankfilter run`, which passes its working directory as `run_from`."""
     root_level = None if level is None else parse_level("level", level)
     folder = _folder(os.environ.get("RANKFILTER_LOG_DIR", "").strip() or log_dir)
     if format not in FORMATS:
@@ -54,12 +71,21 @@ def configure(
     if role is not None and not (isinstance(role, str) and role.strip()):
         raise ValueError(f"role: expected some text, got {role!r}")
 
+    default_folder = run_from and literal(os.path.join(run_from, DEFAULT_FOLDER))
     if source is None:
-        _apply_default(root_level, folder, format, role)
+        _apply_default(root_level, folder or default_folder, format, role)
+        capture(prints=prints.enabled)
     else:
         name, config = checked_config(source)
-        _apply_config(name, _with_overrides(config, root_level, folder), role)
+        if root_level is not None:
+            config["root"]["level"] = root_level
+        _place_files(config, folder, default_folder, run_from)
+        _apply_config(name, config, role, hold_all=run_from is not None)
+        if "capture" in config:
+            capture(**config["capture"])
     family.claim()
+    if any(isinstance(made, RankFileHandler) for made in _made):
+        late_rank.watch()
 
 
 def checked_config(source: "str | os.PathLike[str] | Mapping[str, Any]") -> tuple[str, dict[str, Any]]:
@@ -105,27 +131,27 @@ def _on_terminal() -> bool:
     return False
 
 
-def _with_overrides(config: dict[str, Any], level: int | None, folder: str | None) -> dict[str, Any]:
+def _place_files(config: dict[str, Any], folder: str | None, default_folder: str | None, cwd: str | None) -> None:
+    """Move the config's rank files into `folder`. If it has none, add them there or in `default_folder`."""
     from rankfilter.startup.check import builds
 
-    if level is not None:
-        config["root"]["level"] = level
-    if folder is not None:
-        files = [entry for entry in config["handlers"].values() if builds(entry, RankFileHandler)]
-        for entry in files:  # The folder replaces all that stands before the first placeholder.
-            parts = PurePath(entry.get("filename", FILE_NAME)).parts
+    files = [entry for entry in config["handlers"].values() if builds(entry, RankFileHandler)]
+    for entry in files:
+        if folder and "filename" in entry:  # It replaces all that stands before the first placeholder.
+            parts = PurePath(entry["filename"]).parts
             first = next((n for n, part in enumerate(parts) if "{" in part), -1)
             entry["filename"] = os.path.join(folder, *parts[first:])
-        if not files:
-            config["handlers"]["rankfilter.file"] = {
-                "()": RankFileHandler,
-                "filename": os.path.join(folder, FILE_NAME),
-            }
-            config["root"]["handlers"] = [*(config["root"].get("handlers") or ()), "rankfilter.file"]
-    return config
+        elif cwd and "://" not in str(entry.get("filename", "://")):
+            entry["filename"] = os.path.join(literal(cwd), os.path.expanduser(entry["filename"]))
+    if not files and (folder := folder or default_folder):
+        config["handlers"]["rankfilter.file"] = {
+            "()": RankFileHandler,
+            "filename": os.path.join(folder, FILE_NAME),
+        }
+        config["root"]["handlers"] = [*(config["root"].get("handlers") or ()), "rankfilter.file"]
 
 
-def _apply_config(name: str, config: dict[str, Any], role: str | None) -> None:
+def _apply_config(name: str, config: dict[str, Any], role: str | None, hold_all: bool) -> None:
     earlier_handlers = list(logging.root.handlers)
     configurator: Any = logging.config.DictConfigurator(config)
     earlier_role = set_configured_role(role)
@@ -134,19 +160,17 @@ def _apply_config(name: str, config: dict[str, Any], role: str | None) -> None:
             configurator.configure()
     except ValueError as error:  # Someone else's constructor failed; dictConfig's own words say little.
         set_configured_role(earlier_role)
-        raise ValueError(
-            f"{name}: {error}: {error.__cause__}" if error.__cause__ else f"{name}: {error}"
-        ) from error
-    made = [
-        configurator.config[section][key] for section in ("filters", "handlers") for key in config[section]
-    ]
+        raise ValueError(f"{name}: {error}: {error.__cause__}" if error.__cause__ else f"{name}: {error}") from error
+    made = [configurator.config[section][key] for section in ("filters", "handlers") for key in config[section]]
     _replace_made(made)
     for handler in earlier_handlers:
         if handler not in logging.root.handlers:
             handler.close()
     rank_filter = governing_filter()
-    ours = [handler for handler in logging.root.handlers if held.outlet(handler)]
+    ours = [handler for handler in logging.root.handlers if hold_all or held.outlet(handler)]
     held.hold(rank_filter, ours if rank_filter in made else ())
+    if hold_all and held.handlers:  # So that the program's own basicConfig finds root as it expects.
+        logging.root.handlers.clear()
 
 
 @contextmanager

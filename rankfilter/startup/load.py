@@ -12,19 +12,22 @@ MAX_BYTES = 1_000_000
 MAX_VALUES = 10_000
 MAX_DEPTH = 30
 
-_TOO_LARGE = (
-    f"it unfolds to over {MAX_VALUES} values or {MAX_DEPTH} levels; use fewer aliases or less nesting"
-)
+_TOO_LARGE = f"it unfolds to over {MAX_VALUES} values or {MAX_DEPTH} levels; use fewer aliases or less nesting"
 # By the character at which YAML gave up.
 _MENDS = {
     "\t": "YAML allows no tabs here; indent with spaces",
     "%": "put a value that starts with % in quotes",
+    "`": "remove the ``` lines around the config",
     "@": "put a value that starts with @ in quotes",
 }
 
 
 class ConfigError(ValueError):
     """A config that can't be used. The message names the file, the key and the mend."""
+
+
+class UnreadableConfig(ConfigError):
+    """A file that can't even be looked into."""
 
 
 def load(source: "str | os.PathLike[str] | Mapping[str, Any]") -> tuple[str, dict[str, Any]]:
@@ -35,7 +38,7 @@ def load(source: "str | os.PathLike[str] | Mapping[str, Any]") -> tuple[str, dic
     try:
         config = _copy(source if isinstance(source, Mapping) else _read(name), [MAX_VALUES], 0)
     except ConfigError as error:
-        raise ConfigError(f"{name}: {error}") from None
+        raise type(error)(f"{name}: {error}") from None
     if not isinstance(config, dict) or not config:
         found = f"a {type(config).__name__}" if config else "nothing, as it is empty"
         raise ConfigError(f"{name}: expected keys such as filters, handlers and root, but found {found}")
@@ -47,16 +50,14 @@ def _read(path: str) -> Any:
         with open(os.path.expanduser(path), "rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise ConfigError(f"cannot read it: {error.strerror}") from None
+        raise UnreadableConfig(f"cannot read it: {error.strerror}") from None
     if len(data) > MAX_BYTES:
-        raise ConfigError("it is over 1 MB, which is too large for a logging config; is this the right file?")
+        raise UnreadableConfig("it is over 1 MB, which is too large for a logging config; is this the right file?")
     try:
         text = data.decode(json.detect_encoding(data))  # UTF-8, -16 or -32, with or without a BOM.
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(
-            f"line {line} is not valid {error.encoding.upper()}; save the file as UTF-8"
-        ) from None
+        raise ConfigError(f"line {line} is not valid {error.encoding.upper()}; save the file as UTF-8") from None
     text = text.lstrip("\ufeff").removesuffix("\x1a")
     if match := re.search(r"^[ -]*[^\S \t\r\n]|:\xa0", text, re.MULTILINE):
         line = text.count("\n", 0, match.start()) + 1
@@ -137,9 +138,7 @@ class _Loader(yaml.SafeLoader):
                 line = key.start_mark.line + 1
                 if key.value in seen:
                     path = ".".join(filter(None, [*self._path, key.value]))
-                    raise ConfigError(
-                        f"{path}: duplicate key, on lines {seen[key.value]} and {line}; keep one"
-                    )
+                    raise ConfigError(f"{path}: duplicate key, on lines {seen[key.value]} and {line}; keep one")
                 seen[key.value] = line
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:

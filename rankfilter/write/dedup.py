@@ -27,9 +27,7 @@ def dedup_key(stamp: Stamp, logger: object, level: object, message: str, excepti
         hasher.update(message.encode("utf-8", "surrogatepass"))
         digest, origin = hasher.hexdigest(), stamp["origin"]
         # A child shares its rank with its parent and its siblings, who each count on their own.
-        count = (
-            None if origin["child"] else occurrence(digest if is_own(origin) else origin["token"] + digest)
-        )
+        count = None if origin["child"] else occurrence(digest if is_own(origin) else origin["token"] + digest)
         stamp.setdefault("key", key_of(digest, count, stamp))
     return stamp["key"]
 

@@ -13,14 +13,8 @@ _LONGEST = 60  # Bytes. A name has at most 255, and may hold several values.
 
 class FileName:
     def __init__(self, template: "str | os.PathLike[str]") -> None:
-        if (
-            not isinstance(template, str | os.PathLike)
-            or not os.path.basename(template)
-            or "\0" in str(template)
-        ):
-            raise ValueError(
-                f"filename: expected a file name like 'logs/{{role}}-{{rank}}.jsonl', got {template!r}"
-            )
+        if not isinstance(template, str | os.PathLike) or not os.path.basename(template) or "\0" in str(template):
+            raise ValueError(f"filename: expected a file name like 'logs/{{role}}-{{rank}}.jsonl', got {template!r}")
         text = os.path.expanduser(template)
         try:
             names = [name for _, name, _, _ in string.Formatter().parse(text) if name is not None]
@@ -31,16 +25,12 @@ class FileName:
             known = ", ".join(f"{{{name}}}" for name in _EXAMPLE)
             raise ValueError(f"filename: cannot read {text!r}; the placeholders are {known}") from None
         # Fixed now, since Hydra and others change the working directory later.
-        self.template = os.path.normpath(
-            text if os.path.isabs(text) else os.path.join(literal(os.getcwd()), text)
-        )
+        self.template = os.path.normpath(text if os.path.isabs(text) else os.path.join(literal(os.getcwd()), text))
 
     def fill(self, stamps: dict[str, Any]) -> str:
         """The path for a process with these stamps. No value can add a folder to it, or leave one."""
         unknown = _Text(f"unknown-{_safe(stamps['node'] or 'unknown')}-{stamps['pid']}")
-        values = {
-            name: unknown if stamps[name] is None else stamps[name] for name in ("rank", "local_rank", "pid")
-        }
+        values = {name: unknown if stamps[name] is None else stamps[name] for name in ("rank", "local_rank", "pid")}
         values |= {name: _safe(stamps[name] or "unknown") for name in ("role", "run_id", "node")}
         return self.template.format(**values)
 

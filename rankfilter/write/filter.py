@@ -7,7 +7,7 @@ from rankfilter.write.backlog import Backlog
 from rankfilter.write.hooks import RootFilter
 from rankfilter.write.rule import parse_rule
 from rankfilter.write.shortcut import make_shortcut
-from rankfilter.write.stamps import stamp_of
+from rankfilter.write.stamps import own_origin, stamp_of
 
 Ranks = int | str | Collection[int | str]
 
@@ -60,3 +60,9 @@ class RankFilter(RootFilter):
         if self._backlog:
             self._backlog.add(record)
         return False
+
+
+def is_shown(rank_filter: RankFilter) -> bool:
+    """Whether the filter lets this process say everything."""
+    origin = own_origin()
+    return rank_filter._rule.shows(origin["stamps"]["role"], origin["positions"])

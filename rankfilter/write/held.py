@@ -10,15 +10,16 @@ from collections.abc import Sequence
 CONSOLE = "console"
 
 handlers: Sequence[logging.Handler] = ()
-has_exempt = False
+has_console = has_exempt = False
 level = 0  # Root's level when they were set up.
 _owner: logging.Filter | None = None
 
 
 def hold(owner: logging.Filter | None, new: Sequence[logging.Handler]) -> None:
     """Treat `new` as root's handlers for as long as `owner` is in ``root.filters``."""
-    global _owner, handlers, has_exempt, level
+    global _owner, handlers, has_console, has_exempt, level
     _owner, handlers, level = owner, tuple(new), logging.root.level
+    has_console = not all(getattr(handler, "all_ranks", False) for handler in new)
     has_exempt = any(getattr(handler, "all_ranks", False) for handler in new)
 
 

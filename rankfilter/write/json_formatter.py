@@ -48,9 +48,7 @@ class JsonFormatter(pythonjsonlogger.json.JsonFormatter):
     ) -> None:
         if preset not in (None, *PRESETS):
             raise ValueError(f"preset: cannot read {preset!r}; use {' or '.join(map(repr, PRESETS))}")
-        if max_line_bytes is not None and (
-            type(max_line_bytes) is not int or max_line_bytes < MIN_LINE_BYTES
-        ):
+        if max_line_bytes is not None and (type(max_line_bytes) is not int or max_line_bytes < MIN_LINE_BYTES):
             raise ValueError(f"max_line_bytes: expected {MIN_LINE_BYTES} or more, got {max_line_bytes!r}")
         super().__init__(fmt, datefmt, style, validate, **options)
         chosen = PRESETS[preset] if preset else Preset()
@@ -85,9 +83,7 @@ class JsonFormatter(pythonjsonlogger.json.JsonFormatter):
         self.add_fields(data, record, dict(record.msg) if isinstance(record.msg, dict) else {})
         return self.serialize_log_record(self.process_log_record(data))
 
-    def add_fields(
-        self, log_data: dict[str, Any], record: logging.LogRecord, message_dict: dict[str, Any]
-    ) -> None:
+    def add_fields(self, log_data: dict[str, Any], record: logging.LogRecord, message_dict: dict[str, Any]) -> None:
         """Add the stamps, then the user's fields, then the exception. No field replaces another."""
         said = None
         if isinstance(record.msg, dict):  # Its items are the fields, so they count for the key.
@@ -136,9 +132,7 @@ class JsonFormatter(pythonjsonlogger.json.JsonFormatter):
         allowance = self.max_line_bytes // 2 if self.max_line_bytes else MAX_ITEMS  # No more would fit.
         # Each field has its own allowance, so that one enormous value costs no other.
         data = jsonable(dict.fromkeys(log_data), self._default, math.inf)
-        data = {
-            key: jsonable(v, self._default, allowance) for key, v in zip(data, log_data.values(), strict=True)
-        }
+        data = {key: jsonable(v, self._default, allowance) for key, v in zip(data, log_data.values(), strict=True)}
         line = self._serialize(data)
         prefix = len(self.prefix.encode())
         if prefix + len(line.encode()) < limit:

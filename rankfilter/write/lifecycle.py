@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from rankfilter.schema import FORMAT
+from rankfilter.write import stacks
 from rankfilter.write.sink import Sink, own_record
 from rankfilter.write.stamps import STAMP, Origin, Stamp, next_seq
 from rankfilter.write.values import text_of
@@ -53,17 +54,27 @@ def failed(error: BaseException) -> None:
     _failure = error
 
 
+def fatal_error() -> BaseException | None:
+    """At exit, the exception that ended the process."""
+    error = getattr(sys, "last_value", None)
+    trace = getattr(error, "__traceback__", None)
+    # pytest and the prompt also leave exceptions there, which ended nothing.
+    unwound_all = trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")
+    return _failure or (error if unwound_all else None)
+
+
 def _end() -> None:
     global _ended
     if _ended:  # In a forked process, both atexit and multiprocessing may call this.
         return
     _ended = True
-    error = _failure or getattr(sys, "last_value", None) or sys.exc_info()[1]
+    error = fatal_error() or sys.exc_info()[1]
     fields: dict[str, Any] = {"lifecycle": "end", "outcome": "exit"}
     message = "rank ended"
     if error is not None and not isinstance(error, SystemExit):
         fields |= {"outcome": "exception", "cause": f"{type(error).__name__}: {text_of(error)}"}
         message = f"rank ended with {type(error).__name__}"
+    stacks.stop()
     for path, (sink, origin) in list(_begun.items()):
         if os.path.exists(path):  # Don't bring a temporary folder back.
             with suppress(Exception):

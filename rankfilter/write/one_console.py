@@ -4,6 +4,7 @@ import logging
 import operator
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from rankfilter.write import held
 
@@ -41,9 +42,7 @@ def say_once(
     wanted = record.levelno >= logging.ERROR or any(_accepts(handler, record) for handler in replaced)
     if reaches_root and not any(handler in on_root for handler in replaced):
         # A program that lowers the level for a file of its own hasn't asked for more on the console.
-        own_file = holding and any(
-            isinstance(h, logging.FileHandler) and h not in held.handlers for h in on_root
-        )
+        own_file = holding and any(isinstance(h, logging.FileHandler) and h not in held.handlers for h in on_root)
         wanted = wanted or not own_file or record.levelno >= held.level
     rest = [handler for handler in handlers if handler not in replaced and handler not in ours]
     return rest + ours if wanted else rest
@@ -58,11 +57,27 @@ def is_console(handler: logging.Handler) -> bool:
     for kind in type(handler).__mro__:
         if kind.__name__ in _STREAMS:
             try:
-                stream = _STREAMS[kind.__name__](handler)
-                return stream is sys.stderr or stream is sys.stdout or stream.fileno() in (1, 2)
-            except Exception:
+                return is_standard_stream(_STREAMS[kind.__name__](handler))
+            except AttributeError:
                 return False
     return False
+
+
+def is_standard_stream(stream: Any) -> bool:
+    """Whether `stream` is standard output or standard error, or wraps one of them."""
+    try:
+        return stream is not None and (stream is sys.stderr or stream is sys.stdout or stream.fileno() in (1, 2))
+    except Exception:
+        return False
+
+
+def shows(level: int) -> bool:
+    """Whether root would show a record of this level on a console, if the filter lets it."""
+    on_root = held.root_handlers()
+    consoles = [h for h in on_root if is_console(h) or held.outlet(h) == held.CONSOLE]
+    if logging.lastResort and not (consoles or logging.root.handlers):
+        consoles = [logging.lastResort]
+    return any(handler.level <= level for handler in consoles)
 
 
 def _accepts(handler: logging.Handler, record: logging.LogRecord) -> bool:

@@ -46,9 +46,7 @@ class QuickJson:
         self._static_piece = "".join(f",{_encode(name)}:{_encode(value)}" for name, value in static.items())
         self.usable = (
             all(
-                type(name) is str
-                and name not in self._taken
-                and type(value) in PLAIN_TYPES - {bytes, complex}
+                type(name) is str and name not in self._taken and type(value) in PLAIN_TYPES - {bytes, complex}
                 for name, value in [*static.items(), *([(time_field, "")] if time_field else [])]
             )
             and time_field not in static
@@ -135,9 +133,7 @@ class QuickJson:
                 if self._time_label
                 else self._static_piece + fields
             )
-        line = (
-            f'{self._start}{time}{site}{quote(message)}{who}{stamp["seq"]}{self._key_label}{key}"{fields}}}'
-        )
+        line = f'{self._start}{time}{site}{quote(message)}{who}{stamp["seq"]}{self._key_label}{key}"{fields}}}'
         return line if len(line) < self._limit else None
 
     def _piece_of(self, origin: Origin) -> tuple[Origin, str, bool]:

@@ -7,7 +7,7 @@ import weakref
 from contextlib import suppress
 
 from rankfilter.identity import family
-from rankfilter.write import lifecycle
+from rankfilter.write import lifecycle, stacks
 from rankfilter.write.file_name import FileName
 from rankfilter.write.json_formatter import JsonFormatter
 from rankfilter.write.sink import Sink
@@ -105,6 +105,7 @@ class RankFileHandler(Sink):
             if not lifecycle.has_begun(path):
                 self._note_start(origin)
             lifecycle.began(path, self, origin)
+            stacks.keep_beside(path)
 
     def _note_start(self, origin: Origin) -> None:
         self._half_line = _ends_in_half_a_line(self._path)
@@ -129,8 +130,8 @@ class RankFileHandler(Sink):
 
 
 @atexit.register
-def _begin_late() -> None:
-    """A rank that logged nothing has a file too."""
+def begin_all() -> None:
+    """Start the files of a process that has become a rank, though it has logged nothing since."""
     for handler in list(_open_handlers):
         handler._begin()
 

@@ -16,9 +16,7 @@ def _is_exempt(handler: logging.Handler) -> bool:
     return bool(getattr(handler, "all_ranks", False))
 
 
-def route(
-    logger: logging.Logger, record: logging.LogRecord, rule: logging.Filter
-) -> Sequence[logging.Handler] | None:
+def route(logger: logging.Logger, record: logging.LogRecord, rule: logging.Filter) -> Sequence[logging.Handler] | None:
     """The handlers for this record, each once; None for a data channel, which is left as it is."""
     below: list[logging.Handler] = []
     top = logger
@@ -32,8 +30,10 @@ def route(
         if _is_data_channel(top, below):
             return None
         handlers = list(dict.fromkeys([*(below or _last_resort()), *filter(_is_exempt, on_root)]))
-    elif below or not on_root:
-        handlers = list(dict.fromkeys([*below, *on_root])) or _last_resort()
+    elif below:
+        handlers = list(dict.fromkeys([*below, *on_root]))
+    elif not _root.handlers and not (on_root and held.has_console):
+        handlers = [*on_root, *_last_resort()]
     if not rule.filter(record):
         exempt = []
         for handler in handlers:  # Not a comprehension, which before Python 3.12 costs a call.

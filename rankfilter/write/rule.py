@@ -40,9 +40,7 @@ def parse_rule(ranks: Any, per: Any, roles: Any, quiet_level: Any, loggers: Any)
     """Check RankFilter's options, and let RANKFILTER_RANKS replace those that choose the ranks."""
     chosen = parse_ranks(ranks)
     per = check_scope(per)
-    roles = {
-        role: parse_ranks(value, f"roles.{role}") for role, value in _items("roles", roles, "{producer: all}")
-    }
+    roles = {role: parse_ranks(value, f"roles.{role}") for role, value in _items("roles", roles, "{producer: all}")}
     if override := os.environ.get("RANKFILTER_RANKS", "").strip():
         chosen, per, roles = parse_ranks(override, "RANKFILTER_RANKS"), "job", {}
     levels = _items("loggers", loggers, "{my.data: WARNING}")
@@ -64,9 +62,7 @@ def parse_level(option: str, value: Any) -> int:
         level = level if isinstance(level, int) else logging.getLevelName(text.upper())
     if isinstance(level, int) and not isinstance(level, bool) and level >= 0:
         return level
-    raise ValueError(
-        f"{option}: cannot read {value!r}; use DEBUG, INFO, WARNING, ERROR, CRITICAL or a number"
-    )
+    raise ValueError(f"{option}: cannot read {value!r}; use DEBUG, INFO, WARNING, ERROR, CRITICAL or a number")
 
 
 def _quiet_level(option: str, value: Any) -> int:

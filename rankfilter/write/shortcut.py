@@ -47,11 +47,7 @@ def make_shortcut(rule: Rule, backlog: Backlog | None) -> Shortcut:
             for arg in args if plain else ():
                 if type(arg) not in PLAIN_TYPES:
                     plain = False
-            remember(
-                (time(), level, logger.name, msg, args)
-                if plain
-                else entry(time(), level, logger.name, msg, args)
-            )
+            remember((time(), level, logger.name, msg, args) if plain else entry(time(), level, logger.name, msg, args))
         return True
 
     return drops

@@ -32,9 +32,7 @@ class Shrinker:
             return result
         return self._cut(str(value), room)
 
-    def _members(
-        self, members: list[tuple[str, Any]], room: int, keep: frozenset[str]
-    ) -> list[tuple[str, Any]]:
+    def _members(self, members: list[tuple[str, Any]], room: int, keep: frozenset[str]) -> list[tuple[str, Any]]:
         """Drop middle members if there are too many, then share the room so that only the longest are cut."""
         costs: dict[int, tuple[int, int]] = {}  # By position: the bytes around a value, and its own.
 

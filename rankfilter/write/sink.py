@@ -56,9 +56,7 @@ class Sink(logging.Handler):
         else:
             if self._lost:
                 lost, self._lost = self._lost, 0
-                self._note(
-                    logging.WARNING, f"writing resumed; {lost} records could not be written", lost=lost
-                )
+                self._note(logging.WARNING, f"writing resumed; {lost} records could not be written", lost=lost)
 
     def _note(self, level: int, message: str, **fields: Any) -> None:
         """Write a record of rankfilter's own here, whatever the handler's level and filters."""

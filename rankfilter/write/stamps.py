@@ -70,9 +70,7 @@ def own_origin() -> Origin:
     if known[0] is not place:
         values = {**vars(place.identity), "pid": _pid}
         stamps = {name: values[name] for name in PROCESS_STAMPS}
-        origin = Origin(
-            stamps=stamps, positions=place.positions, child=is_child(place.identity), token=_token
-        )
+        origin = Origin(stamps=stamps, positions=place.positions, child=is_child(place.identity), token=_token)
         known = _known = (place, origin)
     return known[1]
 

@@ -74,9 +74,7 @@ def _shown(value: Any) -> Any:
 
 
 def _field(value: object) -> str:
-    return (
-        value if isinstance(value, str) and _BARE.fullmatch(value) else json.dumps(value, ensure_ascii=False)
-    )
+    return value if isinstance(value, str) and _BARE.fullmatch(value) else json.dumps(value, ensure_ascii=False)
 
 
 def _as_text(text: str) -> str:

@@ -30,11 +30,7 @@ def is_opaque_tensor(value: object) -> bool:
     """Whether this is a tensor that runs code of its own when read, as a DTensor runs a collective."""
     tensor = getattr(sys.modules.get("torch"), "Tensor", None)
     kind: Any = type(value)
-    return (
-        tensor is not None
-        and issubclass(kind, tensor)
-        and kind.__torch_dispatch__ is not tensor.__torch_dispatch__
-    )
+    return tensor is not None and issubclass(kind, tensor) and kind.__torch_dispatch__ is not tensor.__torch_dispatch__
 
 
 def jsonable(value: object, default: Callable[[Any], Any] = text_of, max_items: float = MAX_ITEMS) -> Any:
@@ -93,11 +89,7 @@ class _Copier:
             result: dict[str, Any] = {}
             for key, item in self._some(list(value.items()), lambda note: ("...", note)):
                 name = self.copy(key)
-                name = (
-                    name
-                    if type(name) is str
-                    else valid_text(text_of(key if isinstance(name, list) else name))
-                )
+                name = name if type(name) is str else valid_text(text_of(key if isinstance(name, list) else name))
                 result[unique_name(name, result, "_")] = self.copy(item)  # 1 and "1" must both stay.
             return result
         if isinstance(value, list | tuple | Set | deque):

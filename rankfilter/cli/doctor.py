@@ -1,0 +1,82 @@
+"""Say who this process is and why, and what is wrong with a config.
+
+Start it as you start your program, to see what each rank would see. The exit status is 1 if there is a trap.
+
+examples:
+  rankfilter doctor logging.yaml
+  srun -n 2 rankfilter doctor --json
+"""
+
+import argparse
+import json
+import os
+from typing import Any
+
+from rankfilter.identity.current import detect
+from rankfilter.identity.launchers import Variables
+from rankfilter.write.filter import RankFilter, is_shown
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", nargs="?", help="a YAML or JSON logging config")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def main(args: argparse.Namespace) -> int:
+    env = Variables(os.environ)
+    identity = vars(detect(env).identity)
+    env.text("RANKFILTER_RANKS", "RANKFILTER_LOG_DIR")
+    traps, shown = _default() if args.config is None else _examine(args.config)
+    report = {
+        "identity": identity,
+        "variables": {name: value for name, value in env.read.items() if name not in env.doubts},
+        "disbelieved": [{"variable": k, "value": env.read[k], "why": why} for k, why in env.doubts.items()],
+        "shown": shown,
+        "config": args.config,
+        "traps": traps,
+    }
+    # One write, since several ranks may be answering at once.
+    print((json.dumps(report) if args.json else _render(report)) + "\n", end="")
+    return 1 if traps else 0
+
+
+def _default() -> tuple[list[str], bool | None]:
+    try:
+        return [], is_shown(RankFilter())
+    except ValueError as error:
+        return [str(error)], None
+
+
+def _examine(path: str) -> tuple[list[str], bool | None]:
+    """The config's traps, and whether it shows this process; None if it is too broken to tell."""
+    from rankfilter.startup import check, load, traps  # Slow to import, and `run` doesn't need them.
+
+    try:
+        _, config = load.load(path)
+    except load.UnreadableConfig:
+        raise
+    except load.ConfigError as error:
+        return [str(error).removeprefix(f"{path}: ")], None
+    forgiven = list(traps.as_written(config))
+    faults = check.check(config)
+    found = [*faults, *forgiven, *traps.in_effect(config)]
+    if any(fault.startswith(("filters", "root", "handlers:")) for fault in faults):
+        return found, None
+    return found, all(map(is_shown, traps.console_filters(config)))
+
+
+def _render(report: dict[str, Any]) -> str:
+    shown = {True: "shown: it says everything", False: "quiet: it says only errors", None: "unknown"}
+    sections = {
+        "identity": [f"{name:<11}{_text(value)}" for name, value in report["identity"].items()],
+        "from these variables": [f"{name}={_text(value)}" for name, value in report["variables"].items()],
+        "disbelieved": [f"{d['variable']}={_text(d['value'])}: {d['why']}" for d in report["disbelieved"]],
+        "this process is": [shown[report["shown"]]],
+        "traps": [_text(trap) for trap in report["traps"]] or (["none"] if report["config"] else []),
+    }
+    return "\n".join(f"{title}\n  " + "\n  ".join(lines) for title, lines in sections.items() if lines)
+
+
+def _text(value: object) -> str:
+    text = "unknown" if value is None else str(value)
+    return text if text.isprintable() and text.isascii() else ascii(text)

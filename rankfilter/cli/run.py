@@ -1,0 +1,67 @@
+"""Run a command with logging set up in every Python process under it.
+
+examples:
+  rankfilter run -- torchrun --nproc-per-node 8 train.py
+  srun rankfilter run --log-dir /scratch/logs -- python train.py
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+
+from rankfilter.identity.ranks import parse_ranks
+from rankfilter.startup import boot
+from rankfilter.startup.configure import checked_config
+from rankfilter.write.rule import parse_level
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="F", help="a YAML or JSON config in place of the default set-up")
+    parser.add_argument("--log-dir", metavar="D", help="the folder of the per-rank files (default: logs)")
+    parser.add_argument("--level", metavar="L", help="the root logger's level (default: INFO)")
+    parser.add_argument("--ranks", metavar="R", help="the shown ranks: 0, 0-3,8, last, all or none (default: 0)")
+    parser.add_argument("--role", metavar="R", help="the role of the processes under the command")
+    parser.add_argument("--prints", action="store_true", help="turn printed lines into records too")
+    parser.add_argument("command", metavar="-- CMD...", nargs=argparse.REMAINDER, help="the command to run")
+
+
+def main(args: argparse.Namespace) -> int:
+    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not command:
+        raise ValueError("no command; put it after --, as in `rankfilter run -- python train.py`")
+    for flag in ("config", "log_dir", "level", "ranks", "role"):
+        if (value := getattr(args, flag)) is not None and not value.strip():
+            raise ValueError(f"--{flag.replace('_', '-')}: it is empty; is a shell variable not set?")
+    if args.level:
+        parse_level("--level", args.level)
+    if ranks := args.ranks or os.environ.get("RANKFILTER_RANKS", "").strip():
+        parse_ranks(ranks, "--ranks" if args.ranks else "RANKFILTER_RANKS")
+    # Absolute, since the processes below may start in other folders.
+    folder = args.log_dir or os.environ.get("RANKFILTER_LOG_DIR", "").strip()
+    folder = folder and os.path.abspath(os.path.expanduser(folder))
+    if folder and os.path.exists(folder) and not os.path.isdir(folder):
+        raise ValueError(f"--log-dir: {folder} is not a folder")
+    given = {"RANKFILTER_RANKS": ranks, "RANKFILTER_ROLE": args.role, "RANKFILTER_LOG_DIR": folder}
+    os.environ.update({name: value for name, value in given.items() if value})
+    if args.config:
+        checked_config(args.config)
+    os.environ.update(boot.environment(args.config, args.level, args.prints))
+    try:
+        return _become(command)
+    except OSError as error:
+        print(f"rankfilter run: cannot run {command[0]!r}: {error.strerror}", file=sys.stderr)
+        return 127 if isinstance(error, FileNotFoundError) else 126  # As a shell has it.
+
+
+def _become(command: list[str]) -> int:
+    """Replace this process, so that signals, the exit status, stdin and the terminal are the command's own."""
+    if os.name != "posix":
+        return subprocess.call(command)
+    for number in (
+        signal.SIGPIPE,
+        signal.SIGXFSZ,
+    ):  # Python ignores these, and the command would inherit that.
+        signal.signal(number, signal.SIG_DFL)
+    os.execvp(command[0], command)

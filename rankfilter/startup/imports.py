@@ -1,0 +1,65 @@
+"""Runs code once the program has imported a module, without ever importing it ourselves."""
+
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from rankfilter.write.sink import warn
+
+_waiting: dict[str, Callable[[Any], object]] = {}
+
+
+def after_import(name: str, adapt: Callable[[Any], object]) -> None:
+    """Call `adapt(module)`, now or when it has been imported. If that fails, it costs one warning."""
+    if (module := sys.modules.get(name)) is not None:
+        _run(adapt, module)
+        return
+    _waiting[name] = adapt
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
+
+
+def _run(adapt: Callable[[Any], object], module: ModuleType) -> None:
+    try:
+        adapt(module)
+    except Exception as error:
+        warn(f"cannot adapt this version of {module.__name__}, so it is left as it is: {error!r}")
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self._searching: set[str] = set()  # Other libraries' finders also ask all the rest, and so ask us.
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in _waiting or name in self._searching:
+            return None
+        self._searching.add(name)
+        try:
+            found = (f.find_spec(name, path, target) for f in sys.meta_path if hasattr(f, "find_spec"))
+            spec = next(filter(None, found), None)
+        finally:
+            self._searching.discard(name)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec, spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+_FINDER = _Finder()
+
+
+class _Loader:
+    """Stands in for a module's loader until the module runs."""
+
+    def __init__(self, spec: ModuleSpec, loader: Any) -> None:
+        self._spec, self._loader = spec, loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._spec.loader = self._loader
+        self._loader.exec_module(module)
+        if adapt := _waiting.pop(self._spec.name, None):
+            _run(adapt, module)

@@ -1,0 +1,24 @@
+"""Starts the rank's file when its process group appears, so that even a rank that logs nothing has one."""
+
+import functools
+from typing import Any
+
+from rankfilter.startup.imports import after_import
+from rankfilter.write.rank_file import begin_all
+
+
+@functools.cache
+def watch() -> None:
+    """Under ``torch.multiprocessing.spawn`` the group is the only source of the rank, and it may be brief."""
+    after_import("torch.distributed.distributed_c10d", _adapt)
+
+
+def _adapt(c10d: Any) -> None:
+    update = c10d._update_default_pg
+
+    @functools.wraps(update)
+    def update_and_begin(*args: Any, **kwargs: Any) -> None:
+        update(*args, **kwargs)
+        begin_all()
+
+    c10d._update_default_pg = update_and_begin
