@@ -19,8 +19,15 @@ STAMPS = [
     *("role", "node", "pid", "run_id", "seq", "dedup_key"),
 ]
 # Whatever else the machine has, a launcher's variables above all, stays out of the tests.
-KEPT_VARIABLES = ("PATH", "HOME", "LANG", "LC_", "TMP", "PYTHONDONTWRITE", "PYTEST_", "LD_", "SYSTEMROOT")
-OFFLINE = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
+KEPT_VARIABLES = ("PATH", "HOME", "LANG", "LC_", "TMP", "PYTHONDONTWRITE", "PYTHONPATH", "PYTEST_", "LD_", "SYSTEMROOT")
+OFFLINE = {
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "OMP_NUM_THREADS": "1",
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+}
+RANKFILTER = [sys.executable, "-m", "rankfilter"]
 # The first lines of a script that sets logging up as the README does.
 SET_UP = f"""
 import logging, logging.config, os, sys, yaml
@@ -45,9 +52,7 @@ def started(*command, env=None, **options):
     """A process in a group of its own, all of which is gone when the block ends."""
     options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
     command = list(map(str, command))
-    with subprocess.Popen(
-        command, env=environment(**env or {}), start_new_session=True, **options
-    ) as process:
+    with subprocess.Popen(command, env=environment(**env or {}), start_new_session=True, **options) as process:
         try:
             yield process
         finally:
@@ -60,9 +65,7 @@ def started(*command, env=None, **options):
 
 
 def finish(process, status=0, timeout=180):
-    out, err = (
-        data.decode(errors="replace") if data else "" for data in process.communicate(timeout=timeout)
-    )
+    out, err = (data.decode(errors="replace") if data else "" for data in process.communicate(timeout=timeout))
     assert status is None or process.returncode == status, f"exit status {process.returncode}\n{out}\n{err}"
     return subprocess.CompletedProcess(process.args, process.returncode, out, err)
 
@@ -74,6 +77,11 @@ def run(*command, status=0, timeout=180, **options):
 
 def python(*parts, **options):
     return run(sys.executable, script(*parts), **options)
+
+
+def under_run(*parts, flags=(), **options):
+    """Run a script under `rankfilter run`."""
+    return run(*RANKFILTER, "run", *flags, "--", sys.executable, script(*parts), **options)
 
 
 def free_port():
@@ -101,7 +109,7 @@ def strict(line):
 
 def records(text):
     """The JSON lines in a console's output."""
-    return [strict(line) for line in text.split("\n") if line.startswith("{")]
+    return [strict(line) for line in text.split("\n") if line.startswith('{"')]
 
 
 def read(path, notes=False):

@@ -36,15 +36,31 @@ def test_example_says_each_line_once_and_loses_no_error():
 def test_two_agents_with_a_role_each_make_one_job():
     port = jobs.free_port()
     commands = [
-        jobs.torchrun(
-            2, "--nnodes=2", f"--node-rank={node}", f"--role={role}", "--rdzv-id=j7", TRAIN, port=port
-        )
+        jobs.torchrun(2, "--nnodes=2", f"--node-rank={node}", f"--role={role}", "--rdzv-id=j7", TRAIN, port=port)
         for node, role in enumerate(["trainer", "reader"])
     ]
     with jobs.started(*commands[0]) as first, jobs.started(*commands[1]) as second:
         console = jobs.records(jobs.finish(first).stderr + jobs.finish(second).stderr)
     files = check_example(console, ["trainer", "trainer", "reader", "reader"])
     assert [(file[0]["local_rank"], file[0]["run_id"]) for file in files] == [(0, "j7"), (1, "j7")] * 2
+
+
+def test_workers_that_sruns_only_task_spawns_are_ranks_and_not_its_children():
+    code = """
+        import torch, torch.distributed as dist
+
+        def main(rank):
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+            log.info("hello")
+            dist.barrier()
+
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(main, nprocs=2)
+    """
+    jobs.python(jobs.SET_UP, code, env={"SLURM_PROCID": 0, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 1})
+    files = [[line for line in jobs.read(f"logs/default-{n}.jsonl", True) if line["world_size"] == 2] for n in (0, 1)]
+    assert [jobs.messages(file) for file in files] == [["rank started", "hello", "rank ended"]] * 2
+    assert files[0][1]["dedup_key"] == files[1][1]["dedup_key"]
 
 
 def test_spawned_ranks_are_known_from_their_group_and_compute_no_distributed_tensor():

@@ -14,6 +14,8 @@ _is_helper = False
 
 def is_child(me: Identity) -> bool:
     """Whether this process stands under one that has the same rank, or that has none either."""
+    if me.source == "process_group" and (_forked_from is None or _forked_from.source != me.source):
+        return False  # It has joined a group itself, as a worker does that srun's task 0 has spawned.
     if _is_helper or (_forked_from is not None and _forked_from.rank == me.rank):
         return True
     if me.rank is None:

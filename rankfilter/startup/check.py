@@ -7,7 +7,7 @@ import logging.config
 import logging.handlers
 import os
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from rankfilter.startup.capture import capture, check_switches
@@ -74,6 +74,9 @@ class _Checker:
                         check_entry(entries[name])
         with self._at("root"):
             config["root"] = _mapping(config.get("root"))
+            for alias in ("", "root") if isinstance(config.get("loggers"), dict) else ():
+                if isinstance(config["loggers"].get(alias), dict):  # dictConfig would let an empty `root` undo it.
+                    config["root"] = {**config["loggers"].pop(alias), **config["root"]}
             self._logger(config["root"])
         with self._at("capture"):
             self._capture()
@@ -93,7 +96,9 @@ class _Checker:
         config = self._config
         # Other keys are there to be pointed at, by a YAML alias or by cfg://.
         used = [key for key in config if str(key).startswith(("x-", "_")) or f"cfg://{key}" in repr(config)]
-        _known_keys(config, [*_TOP_KEYS, *used])
+        for key in config:
+            if key not in (*_TOP_KEYS, *used):
+                raise _Fault(key, f"unknown option; {_suggest(key, _TOP_KEYS)} (a key of your own must start with x-)")
         if config.setdefault("version", 1) not in (1, "1"):
             raise _Fault("version", f"cannot read {config['version']!r}; dictConfig's only version is 1")
         config["version"] = 1
@@ -149,6 +154,9 @@ class _Checker:
         if builds(entry, logging.handlers.QueueHandler):  # dictConfig has options of its own for these.
             return
         arguments = self._arguments(entry, factory, _HANDLER_KEYS)
+        for name, parameter in inspect.signature(factory).parameters.items() if _is_known(factory) else ():
+            if parameter.default == 0 and name != "level" and isinstance(arguments.get(name), str):
+                raise _Fault(name, f"cannot read {arguments[name]!r}; use a number, or true or false")
         if builds(entry, RankFileHandler):
             if "filename" in arguments:
                 FileName(arguments["filename"])
@@ -243,6 +251,8 @@ def _options(factory: Callable[..., Any]) -> dict[str, bool] | None:
 
 def _known_keys(entry: dict[str, Any], allowed: Collection[str], offered: Collection[str] = ()) -> None:
     for key in entry:
+        if isinstance(key, int) and entry[key] is None:
+            raise _Fault(key, "a comma inside {...} starts a new key; put a value like '0,3' in quotes")
         if key not in allowed:
             raise _Fault(key, f"unknown option; {_suggest(key, offered or allowed)}")
 
@@ -260,9 +270,10 @@ def _mapping(value: object) -> dict[Any, Any]:
 
 
 def _level(entry: dict[str, Any]) -> None:
-    if isinstance(level := entry.get("level"), str) and "://" in level:
-        return
-    if level is not None:
+    level = entry.get("level")
+    if level is not None and not str(level).startswith("cfg://"):
+        with suppress(ValueError):
+            level = logging.config.BaseConfigurator({}).convert(level)  # As in ext://logging.INFO.
         entry["level"] = parse_level("level", level)
 
 

@@ -19,8 +19,10 @@ from rankfilter.write.file_name import literal
 from rankfilter.write.filter import RankFilter
 from rankfilter.write.hooks import governing_filter
 from rankfilter.write.json_formatter import JsonFormatter
+from rankfilter.write.one_console import is_console
 from rankfilter.write.rank_file import RankFileHandler
 from rankfilter.write.rule import parse_level
+from rankfilter.write.sink import warn
 from rankfilter.write.text_formatter import TextFormatter
 
 FILE_NAME = "{role}-{rank}.jsonl"
@@ -84,8 +86,7 @@ def set_up(
         if "capture" in config:
             capture(**config["capture"])
     family.claim()
-    if any(isinstance(made, RankFileHandler) for made in _made):
-        late_rank.watch()
+    late_rank.watch()
 
 
 def checked_config(source: "str | os.PathLike[str] | Mapping[str, Any]") -> tuple[str, dict[str, Any]]:
@@ -167,7 +168,7 @@ def _apply_config(name: str, config: dict[str, Any], role: str | None, hold_all:
         if handler not in logging.root.handlers:
             handler.close()
     rank_filter = governing_filter()
-    ours = [handler for handler in logging.root.handlers if hold_all or held.outlet(handler)]
+    ours = [handler for handler in logging.root.handlers if hold_all or held.outlet(handler) or is_console(handler)]
     held.hold(rank_filter, ours if rank_filter in made else ())
     if hold_all and held.handlers:  # So that the program's own basicConfig finds root as it expects.
         logging.root.handlers.clear()
@@ -179,6 +180,8 @@ def _others_handlers_kept_open() -> Iterator[None]:
 
     It finds them in a private list. Where that isn't there, they are closed as by plain dictConfig.
     """
+    if not hasattr(logging, "_handlerList"):
+        warn("on this Python, configure() closes the handlers that exist already")
     everyone: list[object] = getattr(logging, "_handlerList", [])
     hidden = everyone[:]
     everyone.clear()

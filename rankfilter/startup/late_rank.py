@@ -1,8 +1,9 @@
-"""Starts the rank's file when its process group appears, so that even a rank that logs nothing has one."""
+"""Notes the rank and starts its file when the process group appears, even if nothing is logged meanwhile."""
 
 import functools
 from typing import Any
 
+from rankfilter.identity.current import whoami
 from rankfilter.startup.imports import after_import
 from rankfilter.write.rank_file import begin_all
 
@@ -19,6 +20,7 @@ def _adapt(c10d: Any) -> None:
     @functools.wraps(update)
     def update_and_begin(*args: Any, **kwargs: Any) -> None:
         update(*args, **kwargs)
+        whoami()
         begin_all()
 
     c10d._update_default_pg = update_and_begin

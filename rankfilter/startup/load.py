@@ -59,7 +59,7 @@ def _read(path: str) -> Any:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"line {line} is not valid {error.encoding.upper()}; save the file as UTF-8") from None
     text = text.lstrip("\ufeff").removesuffix("\x1a")
-    if match := re.search(r"^[ -]*[^\S \t\r\n]|:\xa0", text, re.MULTILINE):
+    if match := re.search(r"^[ -]*[^\S \t\r\n]|^[^#\"'\n]*:\xa0", text, re.MULTILINE):
         line = text.count("\n", 0, match.start()) + 1
         raise ConfigError(f"line {line} has a special space, {match[0][-1]!r}; replace it with a plain one")
     return _parse_json(text) if path.lower().endswith(".json") else _parse_yaml(text)

@@ -34,7 +34,7 @@ def in_effect(config: dict[str, Any]) -> Iterator[str]:
     filters, handlers = _built(config, "filters", RankFilter), _built(config, "handlers", logging.Handler)
     files = _built(config, "handlers", RankFileHandler)
     users = {key: [f for f in _names(entry, "filters") if f in filters] for key, entry in _places(config)}
-    if not any(users.get(key) for key in ("root", "loggers.", "loggers.root")):
+    if not users.get("root"):
         yield from _not_on_root(filters, [key for key, names in users.items() if names])
     for name, entry in handlers.items():
         key = f"handlers.{name}"

@@ -5,6 +5,7 @@ import sys
 from typing import Any, TextIO
 
 from rankfilter.write.held import CONSOLE
+from rankfilter.write.one_console import is_standard_stream
 from rankfilter.write.sink import Sink
 from rankfilter.write.streams import write_line
 from rankfilter.write.text_formatter import TextFormatter
@@ -16,7 +17,6 @@ class ConsoleHandler(Sink, logging.StreamHandler):  # type: ignore[type-arg]
     :param stream: where to; by default whatever ``sys.stderr`` is when a record comes.
     """
 
-    _outlet = CONSOLE
     _safe_formatter = TextFormatter
 
     def __init__(self, stream: TextIO | None = None) -> None:
@@ -34,6 +34,10 @@ class ConsoleHandler(Sink, logging.StreamHandler):  # type: ignore[type-arg]
     @stream.setter
     def stream(self, stream: Any) -> None:
         self._stream = stream
+
+    @property
+    def _outlet(self) -> str:
+        return CONSOLE if self._stream is None or is_standard_stream(self._stream) else f"{CONSOLE} {id(self._stream)}"
 
     def flush(self) -> None:
         """Does nothing: every line is out when `emit` returns."""

@@ -7,7 +7,7 @@ from rankfilter.write.backlog import Backlog
 from rankfilter.write.hooks import RootFilter
 from rankfilter.write.rule import parse_rule
 from rankfilter.write.shortcut import make_shortcut
-from rankfilter.write.stamps import own_origin, stamp_of
+from rankfilter.write.stamps import is_own, own_origin, stamp_of
 
 Ranks = int | str | Collection[int | str]
 
@@ -52,13 +52,14 @@ class RankFilter(RootFilter):
         if rule.shows(origin["stamps"]["role"], origin["positions"]):
             return True
         level = record.levelno or 0
+        backlog = self._backlog if self._backlog and is_own(origin) else None  # A listener hears many ranks.
         least = rule.quiet_level_of(record.name) if rule.loggers else rule.quiet_level
         if level >= least or record.__dict__.get("all_ranks"):
-            if self._backlog and level >= logging.ERROR:
-                self._backlog.attach_to(record)
+            if backlog and level >= logging.ERROR:
+                backlog.attach_to(record)
             return True
-        if self._backlog:
-            self._backlog.add(record)
+        if backlog:
+            backlog.add(record)
         return False
 
 

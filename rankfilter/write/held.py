@@ -35,5 +35,5 @@ def root_handlers() -> Sequence[logging.Handler]:
 
 
 def outlet(handler: logging.Handler) -> str | None:
-    """Where one of rankfilter's handlers writes: CONSOLE, or a file name's template."""
+    """Where one of rankfilter's handlers writes: CONSOLE, that and another stream's id, or a file name's template."""
     return getattr(handler, "_outlet", None)

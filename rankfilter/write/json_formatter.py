@@ -13,7 +13,7 @@ import pythonjsonlogger.json
 from rankfilter.schema import EXCEPTION_FIELDS, PRESETS, STAMPS, Preset
 from rankfilter.write.parts import add_without_clash, stamps_and_exception, user_fields
 from rankfilter.write.quick_json import QuickJson
-from rankfilter.write.shrink import Shrinker
+from rankfilter.write.shrink import Shrinker, least_size
 from rankfilter.write.values import MAX_ITEMS, jsonable, text_of
 
 MIN_LINE_BYTES = 500  # The stamps alone take about 300.
@@ -133,9 +133,8 @@ class JsonFormatter(pythonjsonlogger.json.JsonFormatter):
         # Each field has its own allowance, so that one enormous value costs no other.
         data = jsonable(dict.fromkeys(log_data), self._default, math.inf)
         data = {key: jsonable(v, self._default, allowance) for key, v in zip(data, log_data.values(), strict=True)}
-        line = self._serialize(data)
         prefix = len(self.prefix.encode())
-        if prefix + len(line.encode()) < limit:
+        if least_size(data, limit) < limit and prefix + len((line := self._serialize(data)).encode()) < limit:
             return line
         if "truncated" in data:
             add_without_clash(data, {"truncated": data["truncated"]})

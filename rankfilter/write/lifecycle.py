@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +17,8 @@ from rankfilter.write.values import text_of
 
 _begun: dict[str, tuple[Sink, Origin]] = {}  # By path.
 _failure: BaseException | None = None
+# The last chance to log the exception that ends the process, before the end is noted.
+on_failure: Callable[[BaseException], object] = id
 _finalizer_set = _ended = False
 _forked_at = 0.0
 
@@ -42,8 +45,9 @@ def began(path: str, sink: Sink, origin: Origin) -> None:
     """Have `sink` note the end in `path` too."""
     global _finalizer_set
     _begun[path] = sink, origin
-    util = sys.modules.get("multiprocessing.util")
-    if util and _forked_at and not _finalizer_set:  # Forked by multiprocessing, a process skips atexit.
+    process, util = sys.modules.get("multiprocessing.process"), sys.modules.get("multiprocessing.util")
+    # A child of multiprocessing may skip atexit, and only here is its exception still in flight.
+    if process and util and process.parent_process() and not _finalizer_set:
         _finalizer_set = True
         util.Finalize(None, _end, exitpriority=-1000)
 
@@ -65,13 +69,16 @@ def fatal_error() -> BaseException | None:
 
 def _end() -> None:
     global _ended
-    if _ended:  # In a forked process, both atexit and multiprocessing may call this.
+    if _ended:  # In a child, both atexit and multiprocessing may call this.
         return
     _ended = True
     error = fatal_error() or sys.exc_info()[1]
     fields: dict[str, Any] = {"lifecycle": "end", "outcome": "exit"}
     message = "rank ended"
-    if error is not None and not isinstance(error, SystemExit):
+    if isinstance(error, SystemExit):  # torch's spawn exits from its `except` block.
+        error = error.__context__ if error.code else None
+    if error is not None:
+        on_failure(error)
         fields |= {"outcome": "exception", "cause": f"{type(error).__name__}: {text_of(error)}"}
         message = f"rank ended with {type(error).__name__}"
     stacks.stop()

@@ -29,7 +29,7 @@ def say_once(
         return handlers
     ours = [handler for handler in on_root if handler in held.handlers and is_console(handler)]
     holding = bool(ours)
-    ours = ours or [handler for handler in on_root if is_console(handler)]
+    ours = ours or [handler for handler in on_root if is_console(handler) or _is_our_stream(handler)]
     replaced = [
         handler
         for handler in handlers
@@ -42,7 +42,8 @@ def say_once(
     wanted = record.levelno >= logging.ERROR or any(_accepts(handler, record) for handler in replaced)
     if reaches_root and not any(handler in on_root for handler in replaced):
         # A program that lowers the level for a file of its own hasn't asked for more on the console.
-        own_file = holding and any(isinstance(h, logging.FileHandler) and h not in held.handlers for h in on_root)
+        lowered = holding and logging.root.level < held.level
+        own_file = lowered and any(isinstance(h, logging.FileHandler) for h in on_root)
         wanted = wanted or not own_file or record.levelno >= held.level
     rest = [handler for handler in handlers if handler not in replaced and handler not in ours]
     return rest + ours if wanted else rest
@@ -78,6 +79,10 @@ def shows(level: int) -> bool:
     if logging.lastResort and not (consoles or logging.root.handlers):
         consoles = [logging.lastResort]
     return any(handler.level <= level for handler in consoles)
+
+
+def _is_our_stream(handler: logging.Handler) -> bool:
+    return isinstance(handler, logging.StreamHandler) and bool(held.outlet(handler))
 
 
 def _accepts(handler: logging.Handler, record: logging.LogRecord) -> bool:

@@ -10,8 +10,9 @@ import os
 import select
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import AnyStr
 
 try:
     import fcntl
@@ -48,16 +49,28 @@ class Pipe:
                     fcntl.lockf(self._fd, fcntl.LOCK_UN)
 
     def write(self, line: bytes, shared: bool) -> None:
-        """Write all of `line`, during a turn."""
-        if self._half_line:
-            line = b"\n" + line
-        # A pipe with room takes a chunk without blocking, which is what lets the wait be bounded.
-        step, done = CHUNK if shared else len(line), 0
+        """Write all of `line` to the descriptor, during a turn."""
+        fd = self._fd
+        if shared and os.isatty(fd):  # A terminal with a little room blocks a longer write, unless opened anew.
+            with suppress(OSError):
+                fd = os.open(os.ttyname(fd), os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        try:
+            self.send(b"\n" + line, CHUNK if shared else len(line) + 1, lambda piece: os.write(fd, piece))
+        finally:
+            if fd != self._fd:
+                os.close(fd)
+
+    def send(self, text: AnyStr, step: int, put: Callable[[AnyStr], int]) -> None:
+        """Hand `text` to `put` in pieces. Its first character is a newline, used only to end half a line.
+
+        A pipe with room takes a chunk without blocking, which is what lets the wait be bounded.
+        """
+        done = 0 if self._half_line else 1
         while True:
             with suppress(BlockingIOError):
-                done += os.write(self._fd, line[done : done + step])
-                self._half_line = done < len(line)
-            if done == len(line):
+                done += put(text[done : done + step])
+                self._half_line = done < len(text)
+            if done == len(text):
                 return
             self._await_room()
 

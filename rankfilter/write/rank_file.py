@@ -5,9 +5,10 @@ import logging
 import os
 import weakref
 from contextlib import suppress
+from typing import Any
 
 from rankfilter.identity import family
-from rankfilter.write import lifecycle, stacks
+from rankfilter.write import held, lifecycle, stacks
 from rankfilter.write.file_name import FileName
 from rankfilter.write.json_formatter import JsonFormatter
 from rankfilter.write.sink import Sink
@@ -30,6 +31,7 @@ class RankFileHandler(Sink):
     """
 
     all_ranks = True
+    lock: Any
     _safe_formatter = JsonFormatter
 
     def __init__(self, filename: "str | os.PathLike[str]") -> None:
@@ -56,42 +58,38 @@ class RankFileHandler(Sink):
         """Start the file now if this process is a rank. Otherwise that waits for the first record."""
         origin = own_origin()
         if origin["stamps"]["rank"] is not None and not origin["child"]:
-            self.acquire()
             try:
-                self._follow(origin)
+                with self.lock:
+                    self._follow(origin)
             except Exception as error:
                 self._report(error)
-            finally:
-                self.release()
 
     def close(self) -> None:
         """Release the file. A later record opens it again, since dictConfig closes everyone's handlers."""
-        self.acquire()
-        try:
+        with self.lock:
             self._close_file()
-        finally:
-            self.release()
         _open_handlers.discard(self)
         super().close()
 
     def _write(self, record: logging.LogRecord, line: str) -> None:
         origin = stamp_of(record)["origin"]
-        if origin is not self._origin:
-            self._follow(origin)
         data = line.encode() if line.isascii() else line.encode("utf-8", "backslashreplace")
-        if self._half_line:
-            data = b"\n" + data
-        try:
-            if self._fd is None:
-                os.makedirs(os.path.dirname(self._path), exist_ok=True)
-                self._fd = os.open(self._path, _FLAGS, 0o666)
-            # One unbuffered write in append mode: it survives SIGKILL, and no child's line lands inside it.
-            while (written := os.write(self._fd, data)) < len(data):
-                data, self._half_line = data[written:], True
-            self._half_line = False
-        except OSError:
-            self._close_file()  # The next record opens it anew, which also cures a stale descriptor.
-            raise
+        with self.lock:
+            if origin is not self._origin:
+                self._follow(origin)
+            if self._half_line:
+                data = b"\n" + data
+            try:
+                if self._fd is None:
+                    os.makedirs(os.path.dirname(self._path), exist_ok=True)
+                    self._fd = os.open(self._path, _FLAGS, 0o666)
+                # One unbuffered write in append mode: it survives SIGKILL, and no child's line lands inside it.
+                while (written := os.write(self._fd, data)) < len(data):
+                    data, self._half_line = data[written:], True
+                self._half_line = False
+            except OSError:
+                self._close_file()  # The next record opens it anew, which also cures a stale descriptor.
+                raise
 
     def _follow(self, origin: Origin) -> None:
         """Turn to the file of the process that logged, and note its start there if that is this process."""
@@ -132,8 +130,9 @@ class RankFileHandler(Sink):
 @atexit.register
 def begin_all() -> None:
     """Start the files of a process that has become a rank, though it has logged nothing since."""
-    for handler in list(_open_handlers):
-        handler._begin()
+    for handler in {*_open_handlers, *held.root_handlers()}:  # A held one is in use even if it was closed.
+        if isinstance(handler, RankFileHandler):
+            handler._begin()
 
 
 def _ends_in_half_a_line(path: str) -> bool:

@@ -3,10 +3,15 @@
 import logging
 from collections.abc import Iterable, Sequence
 
-from rankfilter.write import held, one_console
+from rankfilter.write import held, one_console, streams
+from rankfilter.write.message import message_of
+from rankfilter.write.stamps import own_origin
 
 # TORCH_TRACE sends its data through this logger as DEBUG records.
 _TRACE_LOGGER = "torch.__trace"
+
+# On a record that root's exempt handlers got in this process, in case a handler forwards it to root as well.
+_COPIED = "_rankfilter_copied"
 
 _root = logging.root
 
@@ -18,6 +23,8 @@ def _is_exempt(handler: logging.Handler) -> bool:
 
 def route(logger: logging.Logger, record: logging.LogRecord, rule: logging.Filter) -> Sequence[logging.Handler] | None:
     """The handlers for this record, each once; None for a data channel, which is left as it is."""
+    if streams.writing and streams.is_echo(message_of(record)):
+        return ()
     below: list[logging.Handler] = []
     top = logger
     while top is not _root:
@@ -30,6 +37,9 @@ def route(logger: logging.Logger, record: logging.LogRecord, rule: logging.Filte
         if _is_data_channel(top, below):
             return None
         handlers = list(dict.fromkeys([*(below or _last_resort()), *filter(_is_exempt, on_root)]))
+        record.__dict__[_COPIED] = own_origin()["token"]
+    elif _COPIED in record.__dict__ and record.__dict__[_COPIED] == own_origin()["token"]:
+        handlers = [handler for handler in on_root if not _is_exempt(handler)]
     elif below:
         handlers = list(dict.fromkeys([*below, *on_root]))
     elif not _root.handlers and not (on_root and held.has_console):

@@ -6,7 +6,7 @@ from time import time
 from typing import Any
 
 from rankfilter.identity.current import Place, current
-from rankfilter.write import held
+from rankfilter.write import held, streams
 from rankfilter.write.backlog import Backlog, entry
 from rankfilter.write.message import PLAIN_TYPES
 from rankfilter.write.rule import Rule
@@ -25,7 +25,7 @@ def make_shortcut(rule: Rule, backlog: Backlog | None) -> Shortcut:
 
     def drops(logger: Any, level: int, msg: object, args: Any) -> bool:
         nonlocal quiet_place
-        if held.has_exempt or level >= (everywhere or rule.quiet_level_of(logger.name)):
+        if held.has_exempt or streams.writing or level >= (everywhere or rule.quiet_level_of(logger.name)):
             return False
         for handler in root.handlers:
             if getattr(handler, "all_ranks", False):

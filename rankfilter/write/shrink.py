@@ -14,12 +14,14 @@ class Shrinker:
     def __init__(self, ensure_ascii: bool) -> None:
         self._encode = json.JSONEncoder(ensure_ascii=ensure_ascii, separators=(",", ":")).encode
 
-    def size(self, value: Any) -> int:
-        return len(self._encode(value).encode())
+    def size(self, value: Any, room: int) -> int:
+        """Exact if it is within `room`. A gigabyte is not encoded just to find that it isn't."""
+        least = least_size(value, room)
+        return least if least > room else len(self._encode(value).encode())
 
     def shrink(self, value: Any, room: int, keep: frozenset[str] = frozenset()) -> Any:
         """`value` in about `room` bytes. Of a dict, the keys in `keep` all stay."""
-        if self.size(value) <= room:
+        if self.size(value, room) <= room:
             return value
         if isinstance(value, list):
             shrunk = self._members([("", item) for item in value], room, keep)
@@ -36,10 +38,12 @@ class Shrinker:
         """Drop middle members if there are too many, then share the room so that only the longest are cut."""
         costs: dict[int, tuple[int, int]] = {}  # By position: the bytes around a value, and its own.
 
+        worth_keeping = max(_LEAST, min(500, room // 10))  # Some whole items say more than many stumps.
+
         def take(position: int) -> int:
             key, value = members[position]
-            costs[position] = around, size = self.size(key) + 2 if key else 1, self.size(value)
-            return around + min(size, _LEAST)
+            costs[position] = around, size = self.size(key, room) + 2 if key else 1, self.size(value, room)
+            return around + min(size, _LEAST if key in keep else worth_keeping)
 
         left = room - _LEAST - sum(take(n) for n, (key, _) in enumerate(members) if key in keep)
         for turn in range(len(members)):  # From both ends, inwards.
@@ -59,10 +63,22 @@ class Shrinker:
 
     def _cut(self, text: str, room: int) -> str:
         cut, ends = text, len(text) // 2
-        while (size := self.size(cut)) > room and ends:
+        while (size := self.size(cut, room)) > room and ends:
             ends = max(0, min(ends - 1, ends * (room - _LEAST) // size))  # Characters take 1 to 12 bytes.
             cut = f"{text[:ends]}[... {len(text) - 2 * ends} characters cut ...]{text[len(text) - ends :]}"
         return cut
+
+
+def least_size(value: Any, room: float) -> int:
+    """A lower bound on the value's size. Counting stops once it is past `room`."""
+    size, waiting = 0, [value]
+    while waiting and size <= room:
+        item = waiting.pop()
+        if isinstance(item, str | list | dict):
+            size += len(item)
+            if not isinstance(item, str) and size <= room:
+                waiting += item if isinstance(item, list) else [*item, *item.values()]
+    return size
 
 
 def _fair_share(sizes: list[int], room: int) -> int:

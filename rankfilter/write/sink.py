@@ -31,7 +31,6 @@ def warn(text: str) -> bool:
 class Sink(logging.Handler):
     """A handler that outlasts failures of its formatter and its destination."""
 
-    _outlet: str  # Equal for two handlers that would say the same in the same place.
     _safe_formatter: type[logging.Formatter]
 
     def __init__(self) -> None:
@@ -41,10 +40,13 @@ class Sink(logging.Handler):
         _sinks.add(self)
 
     def handle(self, record: logging.LogRecord) -> bool:
-        if self.filters or not self.lock:
-            return super().handle(record)
-        with self.lock:  # The same as the base class does, in three calls fewer.
-            self.emit(record)
+        """As the base class's, but only the write is locked: one lock inside another can deadlock a signal handler."""
+        if self.filters:
+            verdict = self.filter(record)
+            if not verdict:
+                return False
+            record = verdict if isinstance(verdict, logging.LogRecord) else record
+        self.emit(record)
         return True
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -60,11 +62,7 @@ class Sink(logging.Handler):
 
     def _note(self, level: int, message: str, **fields: Any) -> None:
         """Write a record of rankfilter's own here, whatever the handler's level and filters."""
-        self.acquire()
-        try:
-            self.emit(own_record(level, message, **fields))
-        finally:
-            self.release()
+        self.emit(own_record(level, message, **fields))
 
     def _line(self, record: logging.LogRecord) -> str:
         try:

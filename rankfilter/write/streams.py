@@ -6,15 +6,16 @@ import os
 import sys
 import threading
 from collections import deque
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 from rankfilter.write.pipe import CHUNK, Pipe
 
 _pipes: dict[int, Pipe] = {}
 _lock = threading.RLock()  # lockf keeps processes apart, but not threads.
-_writing: tuple[Any, str] | None = None  # Set while the thread that holds the lock is in a write.
+writing: tuple[Any, str, int] | None = None  # The stream, the line and the thread, during a write.
 _postponed: deque[tuple[Any, str]] = deque()
+_logs_its_input: object = None  # A wrapper that was caught at it, and is bypassed since.
 _forked = False
 _wrappers_in_use = False
 _held_for_fork = threading.local()
@@ -22,29 +23,38 @@ _held_for_fork = threading.local()
 
 def write_line(stream: Any, line: str) -> None:
     """Write `line`, which ends in a newline, whole. Raises if the stream is closed, full or not read."""
-    global _writing
+    global writing
     with _lock:
-        if _writing is not None:
-            _write_nested(stream, line, *_writing)
+        if writing is not None:  # A signal handler logs during a write, or the stream itself does.
+            stream = stream if _is_bare(stream) else sys.__stderr__  # Through a wrapper it might never end.
+            if len(writing[1]) >= CHUNK // 4:
+                _postponed.append((stream, line))  # Half of the outer line may be out.
+            else:
+                _write(stream, line)
             return
         try:
-            _writing = stream, line
-            _write(stream, line)
+            writing = stream, line, threading.get_ident()
+            if stream is not _logs_its_input:
+                _write(stream, line)
+            if stream is _logs_its_input:
+                _write(sys.__stderr__, line)
         finally:
-            _writing = None
+            writing = None
             while _postponed:
                 with suppress(Exception):
                     write_line(*_postponed.popleft())
 
 
-def _write_nested(stream: Any, line: str, outer_stream: Any, outer_line: str) -> None:
-    """A signal handler logged during a write, or the stream is a wrapper that logs what it is given."""
-    if not _is_bare(stream):
-        stream = sys.__stderr__  # Going through the wrapper again might never end.
-    if _is_bare(outer_stream) and len(outer_line) >= CHUNK:
-        _postponed.append((stream, line))  # Half of the outer line may be out.
-    elif _is_bare(stream):
-        _write(stream, line)
+def is_echo(message: str) -> bool:
+    """Whether this is the line being written, come back from a ``sys.stderr`` that logs what it is given."""
+    global _logs_its_input
+    now = writing
+    if now is None or now[2] != threading.get_ident() or _is_bare(now[0]):
+        return False
+    if message.strip() not in (part.strip() for part in (now[1], "", *now[1].splitlines())):
+        return False
+    _logs_its_input = now[0]
+    return True
 
 
 def _is_bare(stream: Any) -> bool:
@@ -69,22 +79,33 @@ def _write(stream: Any, line: str) -> None:
         return
     _wrappers_in_use = True
     try:
-        fd = stream.fileno()
-        os.fstat(fd)
-    except Exception:
-        fd = None
-    try:
-        with nullcontext() if fd is None else _pipe(fd).turn():
-            try:
-                stream.write(line)
-            except UnicodeEncodeError:
-                stream.write(line.encode("ascii", "backslashreplace").decode())
-            if hasattr(stream, "flush"):
-                stream.flush()
+        _write_through(stream, line)
     except OSError:
         atexit.unregister(_keep_exit_status)
         atexit.register(_keep_exit_status)
         raise
+
+
+def _write_through(stream: Any, line: str) -> None:
+    def put(text: str) -> int:
+        try:
+            stream.write(text)
+        except UnicodeEncodeError:
+            stream.write(text.encode("ascii", "backslashreplace").decode())
+        if hasattr(stream, "flush"):
+            with suppress(BlockingIOError):  # The text is in the stream's buffer, and mustn't be sent twice.
+                stream.flush()
+        return len(text)
+
+    try:
+        pipe = _pipe(stream.fileno())
+        os.fstat(stream.fileno())
+    except Exception:
+        put(line)
+        return
+    with pipe.turn() as shared:
+        step = CHUNK if line.isascii() else CHUNK // 4
+        pipe.send("\n" + line, step if shared else len(line) + 1, put)
 
 
 def _pipe(fd: int) -> Pipe:
@@ -113,8 +134,8 @@ def _after_fork_in_parent() -> None:
 
 
 def _after_fork_in_child() -> None:
-    global _forked, _lock, _writing
-    _forked, _lock, _writing = True, threading.RLock(), None
+    global _forked, _lock, writing
+    _forked, _lock, writing = True, threading.RLock(), None
     _pipes.clear()
     _postponed.clear()
 

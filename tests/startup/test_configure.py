@@ -68,6 +68,27 @@ def test_calling_it_twice_doubles_nothing(first, second):
     assert in_file == ["rank started", "info", "error", "rank ended"]
 
 
+def test_root_written_as_the_empty_name_keeps_its_console():
+    Path("c.yaml").write_text(GOOD.replace("root: ", 'loggers:\n  "": '))
+    result = jobs.python(START, "rankfilter.configure('c.yaml', level='debug', log_dir='out')", SAY, env={"RANK": 0})
+    assert jobs.messages(result.stderr) == jobs.messages(jobs.read("out/default-0.jsonl")) == ["debug", "info", "error"]
+
+
+def test_configs_own_handlers_get_what_they_get_under_dict_config():
+    handlers = "  out: {class: logging.StreamHandler, stream: 'ext://sys.stdout'}\n"
+    handlers += "  own: {class: logging.FileHandler, filename: own}"
+    text = GOOD.replace("formatter: json}", f"formatter: json, level: ERROR}}\n{handlers}")
+    Path("c.yaml").write_text(text.replace("file]", "file, out, own]") + "loggers: {job: {level: DEBUG}}")
+    result = jobs.python(START, "rankfilter.configure('c.yaml')", SAY, env={"RANK": 0})
+    assert (jobs.messages(result.stderr), result.stdout) == (["error"], "debug\ninfo\nerror\n")
+
+
+def test_console_handler_on_another_stream_does_not_displace_the_default():
+    add = "logging.root.addHandler(rankfilter.ConsoleHandler(open('own', 'w')))"
+    assert jobs.messages(jobs.python(START, "rankfilter.configure()", add, SAY).stderr) == ["info", "error"]
+    assert Path("own").read_text() == "info\nerror\n"
+
+
 def test_removing_the_filter_takes_the_default_handlers_with_it():
     result = jobs.python(START, "rankfilter.configure(log_dir='logs'), logging.root.filters.clear()", SAY)
     assert (result.stderr, jobs.rank_files()) == ("error\n", [])
@@ -80,6 +101,7 @@ CASUAL = with_filter('ranks: "0, 3"').replace("INFO", "info").split("\n", 2)[2]
     ("name", "data"),
     [
         ("plain.yaml", CASUAL.encode()),
+        ("comment.yaml", ("# note:\xa0text\n" + CASUAL).encode()),
         ("bom.yaml", CASUAL.encode("utf-8-sig")),
         ("utf16.yaml", CASUAL.replace("\n", "\r\n").encode("utf-16")),
         ("utf16be.yaml", CASUAL.encode("utf-16-be")),
@@ -158,6 +180,11 @@ FAULTS = [
         "handlers:\n a: {class: logging.handlers.TimedRotatingFileHandler, filename: a, when: x, delay: 1}",
         "'a'.*X",
     ),
+    ("handlers: {a: {class: logging.handlers.RotatingFileHandler, filename: a, maxBytes: 1MB}}", "maxBytes: .*number"),
+    ("root: {level: 'ext://logging.NOPE'}", "root.level: cannot read"),
+    ("defaults: &d {level: INFO}", "defaults: unknown option.*must start with x-"),
+    (GOOD.replace("RankFilter}", "RankFilter, ranks: 0,3}"), "filters.rank.3: .*'0,3' in quotes"),
+    (f"```yaml\n{GOOD}```", "line 1: remove the ``` lines"),
     ("", "it is empty"),
     ("- a", "found a list"),
     ("# caf\xe9".encode("latin-1"), "line 1 is not valid UTF-8; save the file as UTF-8"),

@@ -3,6 +3,7 @@ import fcntl
 import io
 import logging
 import os
+import pty
 import signal
 import sys
 import time
@@ -180,18 +181,49 @@ def test_it_follows_a_replaced_or_patched_stderr(log):
     assert (replaced.getvalue(), patched) == ("replaced\n", ["patched\n"])
 
 
-def test_stderr_that_logs_what_it_is_given_does_not_loop():
-    result = jobs.python(
-        jobs.SET_UP,
-        """
+@pytest.mark.parametrize("rank", [0, 1])
+def test_stderr_that_logs_what_it_is_given_neither_loops_nor_hides_an_error(rank):
+    code = """
         class ToLog:
-            write = staticmethod(lambda text: text.strip() and log.warning(text.strip()))
-            flush = staticmethod(lambda: None)
+            write = staticmethod(lambda text: [log.warning(line) for line in text.splitlines()])
         sys.stderr = ToLog()
-        log.info("hello")
-        """,
-    )
-    assert result.stderr.count("hello") == 1
+        log.error("first"), log.error("second"), print("printed", end="", file=sys.stderr)
+        sys.stderr = sys.__stderr__
+    """
+    result = jobs.python(jobs.SET_UP, code, env={"RANK": rank})
+    assert jobs.messages(jobs.read(f"logs/default-{rank}.jsonl")) == ["first", "second", "printed"]
+    assert jobs.messages(result.stderr) == ["first", "second", "printed"][: 3 - rank]
+
+
+@pytest.mark.parametrize(("wrap", "make"), [("", pty.openpty), (WRAP, os.pipe)], ids=["terminal", "wrapped pipe"])
+def test_wait_is_bounded_on_a_stalled_terminal_and_behind_a_wrapper(wrap, make):
+    reader, writer = make()
+    code = """
+        from rankfilter.write import pipe
+        pipe.READER_PATIENCE = 0.2
+        for size in [100] * 100 + [100_000] * 3:
+            log.info("x" * size)
+    """
+    jobs.python(jobs.SET_UP, wrap, code, stderr=writer, timeout=30, env={"RANK": 0})
+    os.close(reader), os.close(writer)
+    assert len(jobs.read("logs/default-0.jsonl")) == 104
+
+
+def test_signal_handler_and_thread_that_log_to_two_consoles_do_not_deadlock():
+    code = """
+        import rankfilter, signal, threading, time
+        logging.root.addHandler(rankfilter.ConsoleHandler(sys.stdout))
+        def chatter(end=time.monotonic() + 1):
+            while time.monotonic() < end:
+                log.info("chatter")
+        signal.signal(signal.SIGALRM, lambda *_: log.info("tick"))
+        signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
+        threading.Thread(target=chatter).start()
+        chatter()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    """
+    result = jobs.python(jobs.SET_UP, code, timeout=30)
+    assert jobs.messages(result.stderr).count("tick") == result.stdout.count("tick") > 0
 
 
 def test_line_follows_what_was_printed_and_fits_any_encoding():

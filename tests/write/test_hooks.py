@@ -124,6 +124,14 @@ def test_exempt_handler_on_a_named_logger_and_one_that_has_the_filter_too(govern
     assert (plain.messages, filtered.messages) == (["info", "error"], ["error"])
 
 
+def test_record_that_a_handler_forwards_to_root_reaches_the_exempt_handler_once(governed, console, make_console):
+    forward, everything = logging.Handler(), make_console()
+    forward.emit, everything.all_ranks = logging.root.handle, True
+    logging.root.addHandler(everything)
+    say(private_logger("test.forwarded", forward))
+    assert (console.messages, everything.messages) == (["error"], ["info", "error"])
+
+
 def test_data_channels_are_neither_filtered_nor_copied(governed, console, make_console):
     class Collector(logging.NullHandler):
         def handle(self, record):
@@ -233,28 +241,31 @@ def test_one_listener_keeps_several_ranks_apart():
         import logging, logging.handlers, multiprocessing, os, rankfilter
 
         def rank(number, channel):
-            os.environ.update(RANK=str(number), WORLD_SIZE="2")
+            os.environ.update(RANK=str(number), WORLD_SIZE="3")
             handler = logging.handlers.QueueHandler(channel)
             handler.all_ranks = True
             logging.basicConfig(level="INFO", handlers=[handler], format="%(message)s")
             logging.root.addFilter(rankfilter.RankFilter())
             logging.info("same"), logging.info("same")
+            if number == 2:
+                logging.error("error")
 
         if __name__ == "__main__":
             spawn = multiprocessing.get_context("spawn")
             channel, console = spawn.Queue(), rankfilter.ConsoleHandler()
-            console.addFilter(rankfilter.RankFilter())
+            console.addFilter(rankfilter.RankFilter(backlog=5))
             console.setFormatter(rankfilter.JsonFormatter())
             file = rankfilter.RankFileHandler("logs/{rank}.jsonl")
             listener = logging.handlers.QueueListener(channel, console, file)
             listener.start()
-            for number in range(2):
+            for number in range(3):
                 process = spawn.Process(target=rank, args=(number, channel))
                 process.start(), process.join()
             listener.stop()
     """)
     first, second = jobs.read("logs/0.jsonl"), jobs.read("logs/1.jsonl")
-    assert jobs.records(result.stderr) == first
+    *shown, error = jobs.records(result.stderr)
+    assert (shown, error["rank"], "backlog" in error) == (first, 2, False)
     assert first[0]["pid"] != second[0]["pid"]
     keys = [record["dedup_key"] for record in first]
     assert len(set(keys)) == 2

@@ -12,6 +12,7 @@ import socket
 import sys
 import threading
 import time
+import tracemalloc
 
 import numpy
 import pytest
@@ -146,9 +147,7 @@ def test_wrong_arguments_lose_nothing(call, message):
     assert formatted(*call)["message"] == message
 
 
-TEXT = st.text(
-    st.characters() | st.characters(categories=["Cs"]) | st.sampled_from('\n\r"\\\x1b\x85\u2028%sd')
-)
+TEXT = st.text(st.characters() | st.characters(categories=["Cs"]) | st.sampled_from('\n\r"\\\x1b\x85\u2028%sd'))
 LEAVES = st.one_of(
     *(st.none(), st.booleans(), st.integers(), st.floats(), TEXT, st.binary(), st.complex_numbers()),
     st.builds(lambda make: make(), st.sampled_from([Unprintable, object, cycle, lambda: 10**5000])),
@@ -156,9 +155,9 @@ LEAVES = st.one_of(
 )
 KEYS = TEXT | st.integers() | st.floats() | st.tuples(st.integers())
 VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner), max_leaves=12)
-NAMES = (
-    TEXT | st.sampled_from([*jobs.STAMPS, "truncated", "extra_rank", "exc_type", "severity", "time"])
-).filter(lambda name: name not in vars(record()))
+NAMES = (TEXT | st.sampled_from([*jobs.STAMPS, "truncated", "extra_rank", "exc_type", "severity", "time"])).filter(
+    lambda name: name not in vars(record())
+)
 OPTIONS = st.fixed_dictionaries(
     {"max_line_bytes": st.sampled_from([500, 700, 2000, 250_000])},
     optional={"json_ensure_ascii": st.booleans(), "preset": st.sampled_from(["gcp"])},
@@ -215,6 +214,15 @@ def test_long_line_loses_the_middle_of_its_longest_values(filler, options):
     assert (parsed["many"][0], parsed["many"][-1], parsed["short"]) == (0, 199_999, "y" * 500)
     assert f"[... {200_001 - len(parsed['many'])} items cut ...]" in parsed["many"]
     assert (parsed["truncated"], parsed["extra_truncated"]) == (True, "mine")
+
+
+def test_many_long_items_keep_some_text_and_a_gigabyte_is_never_encoded():
+    tracemalloc.start()
+    line = formatted(medium=["x" * 200] * 5_000, huge=["y" * 100_000] * 10_000)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (line["medium"][0], line["huge"][-1][:100]) == ("x" * 200, "y" * 100)
+    assert peak < 20_000_000
 
 
 def test_no_limit_cuts_nothing():

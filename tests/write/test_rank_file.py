@@ -129,19 +129,23 @@ def test_processes_of_unknown_rank_never_share_a_file():
     assert [jobs.messages(jobs.read(path)) for path in files()] == [["hello"]] * 5
 
 
-def test_forked_process_that_becomes_a_rank_notes_its_own_start_and_end():
-    jobs.python(
-        jobs.SET_UP,
-        """
-        import multiprocessing
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("inside", [False, True], ids=["set up before", "set up inside"])
+def test_child_that_becomes_a_rank_notes_its_own_start_and_end(method, inside):
+    code = f"""
+        import logging, multiprocessing, os
+        SET_UP = {jobs.SET_UP!r}
+        {inside} or exec(SET_UP)
 
         def work():
             os.environ["RANK"] = "1"
-            log.info("hello")
+            {inside} and exec(SET_UP)
+            logging.info("hello")
 
-        multiprocessing.get_context("fork").Process(target=work).start()
-        """,
-    )
+        if __name__ == "__main__":
+            multiprocessing.get_context({method!r}).Process(target=work).start()
+    """
+    jobs.python(code)
     assert lifecycle() == [("start", None), ("end", "exit")]
 
 
@@ -170,9 +174,7 @@ def test_full_disk_gives_one_diagnostic_and_writing_resumes_on_a_new_line():
 def test_read_only_folder_gives_one_diagnostic_and_writing_resumes():
     Path("logs").mkdir(0o555)
     # Root may write anywhere, unless it gives up that capability.
-    drop = (
-        ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"] if os.geteuid() == 0 else []
-    )
+    drop = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"] if os.geteuid() == 0 else []
     code = "log.info('lost'), log.info('lost'), os.chmod('logs', 0o755), log.info('back')"
     result = jobs.run(*drop, sys.executable, jobs.script(jobs.SET_UP, code), env=RANK_1)
     [diagnostic] = result.stderr.splitlines()

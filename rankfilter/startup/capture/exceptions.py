@@ -1,6 +1,5 @@
 """Exceptions that end a process or a thread: logged once, and not printed again."""
 
-import atexit
 import functools
 import inspect
 import io
@@ -106,7 +105,7 @@ def _report(error: BaseException) -> bool:
 def _install() -> None:
     global _excepthook, _thread_hook
     if _excepthook is None:
-        atexit.register(_log_if_missed)
+        lifecycle.on_failure = _log_if_missed
         after_import(_MULTIPROCESSING[0], _adapt_multiprocessing)
     if sys.excepthook is not _excepthook:
         sys.excepthook = _excepthook = _make_excepthook(sys.excepthook)
@@ -162,10 +161,10 @@ def _without_traceback(hook: Any, *args: Any) -> None:
             real.write("".join(said))
 
 
-def _log_if_missed() -> None:
-    """A hook that the program set later, such as rich's, has shown the crash. The rank's file needs it too."""
-    error = lifecycle.fatal_error()
-    if _enabled and error is not None and not _was_logged(error):
+def _log_if_missed(error: BaseException) -> None:
+    if error is not lifecycle.fatal_error():  # A multiprocessing child is about to print it.
+        _report(error)
+    elif _enabled and not _was_logged(error):  # A hook that the program set later, such as rich's, has shown it.
         record = _record(error, logging.CRITICAL, "uncaught ")
         for handler in held.root_handlers():
             if getattr(handler, "all_ranks", False):
