@@ -108,9 +108,7 @@ def test_environment_gives_these_numbers(variables, expected, quiet):
     assert (numbers(), is_quiet()) == (expected, quiet)
 
 
-@pytest.mark.parametrize(
-    "text", ["", " ", "-1", "+1", "1_0", "2.0", "\u00b2", "\u0663", "$(INDEX)", "9" * 5000]
-)
+@pytest.mark.parametrize("text", ["", " ", "-1", "+1", "1_0", "2.0", "\u00b2", "\u0663", "$(INDEX)", "9" * 5000])
 def test_only_ascii_digits_are_a_number(text):
     os.environ.update(RANK=text, LOCAL_RANK=text, WORLD_SIZE=" 4\n")
     assert (numbers(), is_quiet()) == ((None, None, 4), False)

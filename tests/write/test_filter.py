@@ -73,9 +73,7 @@ def test_variable_replaces_ranks_per_and_roles(install, console, log, value, sho
         ({"RANK": "1", "RANKFILTER_ROLE": "critic"}, {"per": "role"}, True),
     ],
 )
-def test_record_is_kept_unless_its_rank_is_known_not_to_be_shown(
-    install, console, log, variables, options, kept
-):
+def test_record_is_kept_unless_its_rank_is_known_not_to_be_shown(install, console, log, variables, options, kept):
     os.environ.update(variables)
     install(**options)
     log.info("hello")

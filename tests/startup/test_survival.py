@@ -1,0 +1,81 @@
+"""What `configure` or `run` set up outlasts the program's own set-up, which still gets what it asked for."""
+
+from pathlib import Path
+
+import pytest
+
+import jobs
+
+SAY = "log = logging.getLogger('job'); log.debug('debug'), log.info('info'), log.error('error')"
+DICT_CONFIG = """logging.config.dictConfig({
+    "version": 1,
+    "handlers": {
+        "console": {"class": "logging.StreamHandler", "level": "INFO", "stream": "ext://sys.stdout"},
+        "file": {"class": "logging.FileHandler", "filename": "own.log"},
+    },
+    "root": {"level": "DEBUG", "handlers": ["console", "file"]},
+})"""
+ALL = ["debug", "info", "error"]
+
+
+def job(way, code, rank):
+    parts = ["import logging, logging.config, sys", code, SAY]
+    if way.startswith("run"):
+        flags = ["--config", jobs.EXAMPLE_CONFIG] if way == "run --config" else []
+        return jobs.under_run(*parts, flags=flags, env={"RANK": rank})
+    source = repr(str(jobs.EXAMPLE_CONFIG)) if way == "configure(file)" else "log_dir='logs'"
+    return jobs.python(f"import rankfilter; rankfilter.configure({source})", *parts, env={"RANK": rank})
+
+
+@pytest.mark.parametrize("way", ["configure()", "configure(file)", "run", "run --config"])
+@pytest.mark.parametrize(
+    ("code", "shown", "enabled", "own_file"),
+    [
+        ("logging.basicConfig(level='DEBUG')", ALL, ALL, None),
+        ("logging.basicConfig(level='DEBUG', stream=sys.stdout, force=True)", ALL, ALL, None),
+        ("logging.basicConfig(level='DEBUG', filename='own.log', format='%(message)s')", ALL[1:], ALL, ALL),
+        ("logging.root.addHandler(logging.StreamHandler())", ALL[1:], ALL[1:], None),
+        (DICT_CONFIG, ALL[1:], ALL, ALL),
+        (jobs.SET_UP, ALL[1:], ALL[1:], None),
+    ],
+    ids=["basicConfig", "forced", "filename", "addHandler", "dictConfig", "ours again"],
+)
+def test_rule_files_and_console_go_on(way, code, shown, enabled, own_file):
+    if way == "configure(file)" and "basicConfig" in code and "force" not in code:
+        shown = enabled = ALL[1:]  # A config's handlers are root's own, so basicConfig does nothing, as ever.
+        own_file = None
+    for rank in (0, 1):
+        Path("own.log").unlink(missing_ok=True)
+        result = job(way, code, rank)
+        assert result.stdout == ""
+        assert jobs.messages(map(jobs.strict, result.stderr.splitlines())) == (["error"] if rank else shown)
+        assert jobs.messages(jobs.read(f"logs/default-{rank}.jsonl", True)) == ["rank started", *enabled, "rank ended"]
+        if own_file:
+            assert Path("own.log").read_text().split() == (["error"] if rank else own_file)
+
+
+def test_rich_handler_counts_as_a_console():
+    result = job("run", "import rich.logging; logging.basicConfig(handlers=[rich.logging.RichHandler()])", 0)
+    assert (result.stdout, jobs.messages(result.stderr)) == ("", ["info", "error"])
+
+
+HYDRA = """
+    import logging, hydra
+
+    @hydra.main(version_base=None)
+    def main(config):
+        logging.getLogger("job").info("info")
+        raise KeyError("gone")
+
+    main()
+"""
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_packaged_hydra_config_filters_and_logs_the_crash(rank):
+    flags = ["hydra.searchpath=[pkg://rankfilter]", "hydra/job_logging=rankfilter", "hydra.run.dir=out"]
+    result = jobs.run(jobs.RANKFILTER[0], jobs.script(HYDRA), *flags, status=1, env={"RANK": rank})
+    expected = ["info", "uncaught KeyError: 'gone'"]
+    assert (result.stdout, jobs.messages(result.stderr)) == ("", expected[rank:])
+    assert result.stderr.count("Traceback") == 1
+    assert jobs.messages(jobs.read(f"out/default-{rank}.jsonl")) == expected

@@ -1,0 +1,117 @@
+"""Programs that don't mention rankfilter, on two ranks under `rankfilter run`."""
+
+import collections
+import importlib.util
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import jobs
+
+pytestmark = pytest.mark.torch
+
+PROGRAMS = jobs.ROOT / "tests" / "programs"
+RUN = [*jobs.RANKFILTER, "run", "--"]
+FROM_CPP = re.compile(r"\[Gloo\]|(\[rank\d\]:)?\[[IWE]\d+ ")
+
+
+def needs(*modules):
+    missing = [name for name in modules if not importlib.util.find_spec(name)]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {missing}; install the extra `frameworks`")
+
+
+def split(text):
+    """The records, which may follow a progress bar on its line, and the other lines that aren't from C++."""
+    record = r'\{"timestamp".*'
+    other = [line for line in re.sub(record, "", text).split("\n") if line.strip() and not FROM_CPP.match(line)]
+    return list(map(jobs.strict, re.findall(record, text))), other
+
+
+def check(text, loggers):
+    console, other = split(text)
+    [error] = [line for line in console if line["local_rank"] == 1]
+    assert "an error on rank 1" in error["message"]
+    assert set(collections.Counter((line["pid"], line["seq"]) for line in console).values()) == {1}
+    assert not [line for line in other if "a warning from" in line or "an error on" in line]
+    files = [jobs.read(f"logs/default-{rank}.jsonl") for rank in range(2)]
+    assert [{line["rank"] for line in file} for file in files] == [{0}, {1}]
+    for found, errors in zip([console, *files], [[0, 1], [0], [1]], strict=True):
+        assert sorted(line["rank"] for line in found if "an error on rank" in line["message"]) == errors
+        for name in (*loggers, "warnings"):
+            assert sum(f"a warning from {name}" in message for message in jobs.messages(found)) == 1
+    return console, other
+
+
+@pytest.mark.framework
+@needs("transformers", "datasets", "accelerate")
+def test_hugging_face_trainer():
+    # torchrun keeps each rank's console in files too, where all of rank 1's can be seen.
+    command = jobs.torchrun(2, "--log-dir=consoles", "--redirects=3", PROGRAMS / "hugging_face.py")
+    jobs.run(*RUN, *command, env={"HF_HOME": "cache"})
+    first, second = ("".join(map(Path.read_text, Path("consoles").glob(f"*/*/{n}/std*.log"))) for n in range(2))
+    check(first + second, ["job", "transformers.trainer", "datasets.builder", "huggingface_hub", "torch.distributed"])
+    records, other = split(second)
+    assert (jobs.messages(records), other) == (["an error on rank 1"], [])
+    assert first.count("Running training") == 1
+    assert "Running training" in Path("logs/default-1.jsonl").read_text()
+
+
+@pytest.mark.framework
+@needs("lightning")
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+def test_lightning(strategy):
+    result = jobs.run(*RUN, sys.executable, PROGRAMS / "lightning_fit.py", strategy)
+    loggers = ["job", "lightning.pytorch.trainer", "torchmetrics", "torch.distributed"]
+    console, other = check(result.stdout + result.stderr, loggers)
+    assert sum("Total params" in line for line in other) == 1  # Rank 0 prints a table and a bar.
+    for text, count in {"GPU available": 1, "processes registered": 1, "MEMBER: 1/2": 1, "MEMBER: 2/2": 0}.items():
+        assert sum(text in message for message in jobs.messages(console)) == count
+
+
+def test_hydra():
+    result = jobs.run(*RUN, *jobs.torchrun(2, PROGRAMS / "hydra_app.py", "hydra.run.dir=out"), status=1)
+    assert check(result.stdout + result.stderr, ["job"])[1] == ["Error executing job with overrides: []"]
+    [crash] = [line for line in jobs.records(result.stderr) if line["rank"] == 1]
+    assert (crash["level"], crash["exc_type"]) == ("CRITICAL", "RuntimeError")
+    assert jobs.messages(result.stderr).count("in a DataLoader worker") == 1
+    assert "in a DataLoader worker" in jobs.messages(jobs.read("logs/default-1.jsonl"))
+    assert Path("out/hydra_app.log").read_text().count("a warning from job") == 1
+
+
+def test_spawned_rank_has_a_file_though_it_logs_nothing_and_its_crash_is_a_record():
+    code = """
+        import os, torch, torch.distributed as dist
+
+        def main(rank):
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+            dist.barrier()
+            dist.destroy_process_group()
+            assert rank == 0, "broken"
+
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(main, nprocs=2)
+    """
+    console = jobs.records(jobs.under_run(code, status=1).stderr)
+    crashes = [(line["rank"], line["exc_type"]) for line in console if line["level"] == "CRITICAL"]
+    assert crashes == [(1, "AssertionError"), (None, "ProcessRaisedException")]
+    assert jobs.read("logs/default-0.jsonl") == []
+    assert jobs.read("logs/default-1.jsonl", notes=True)[-1]["cause"] == "AssertionError: broken"
+
+
+def test_log_errors_beats_the_echo_of_a_slow_clean_up():
+    code = """
+        import time, rankfilter, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        try:
+            with rankfilter.log_errors():
+                assert dist.get_rank() == 0, "the cause"
+                dist.all_reduce(torch.ones(1))
+        finally:
+            dist.destroy_process_group()
+            time.sleep(60 * int(os.environ["RANK"]))
+    """
+    result = jobs.run(*RUN, *jobs.torchrun(2, jobs.script("import os", code)), status=1)
+    errors = [(line["rank"], line["exc_type"]) for line in jobs.records(result.stderr) if "exc_type" in line]
+    assert errors == [(1, "AssertionError"), (0, "RuntimeError"), (None, "ChildFailedError")]
