@@ -42,9 +42,7 @@ def main():
     print(f"{'peak MB after':<20}", *(f"{MESSAGES * quarter // 4:>9}" for quarter in range(5)))
     env, rows = {**os.environ, "RANK": "1", "WORLD_SIZE": "2"}, {}
     for side in ("rankfilter", "python-json-logger"):
-        rows[side] = [
-            float(mb) for mb in subprocess.check_output([sys.executable, __file__, side], env=env).split()
-        ]
+        rows[side] = [float(mb) for mb in subprocess.check_output([sys.executable, __file__, side], env=env).split()]
         print(f"{side:<20}", *(f"{mb:9.1f}" for mb in rows[side]))
     ours, peer = rows.values()
     print(f"ratio at the end: {ours[-1] / peer[-1]:.2f}")
