@@ -66,7 +66,11 @@ def _examine(path: str) -> tuple[list[str], bool | None]:
 
 
 def _render(report: dict[str, Any]) -> str:
-    shown = {True: "shown: it says everything", False: "quiet: it says only errors", None: "unknown"}
+    shown = {
+        True: "shown: it says everything",
+        False: "quiet: it says its errors, and what the filter's levels allow",
+        None: "unknown",
+    }
     sections = {
         "identity": [f"{name:<11}{_text(value)}" for name, value in report["identity"].items()],
         "from these variables": [f"{name}={_text(value)}" for name, value in report["variables"].items()],

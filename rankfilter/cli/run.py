@@ -6,7 +6,9 @@ examples:
 """
 
 import argparse
+import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -64,4 +66,9 @@ def _become(command: list[str]) -> int:
         signal.SIGXFSZ,
     ):  # Python ignores these, and the command would inherit that.
         signal.signal(number, signal.SIG_DFL)
-    os.execvp(command[0], command)
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+        os.execv("/bin/sh", ["sh", shutil.which(command[0]) or command[0], *command[1:]])  # A script without `#!`.

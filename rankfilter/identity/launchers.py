@@ -91,7 +91,9 @@ def resolve(env: Variables, *stated: Reading) -> Reading:
             gaps = {name: value for name, value in vars(other).items() if getattr(best, name) is None}
             best = replace(best, **gaps, not_first=best.not_first or other.not_first)
         elif other.source in env.read:
-            env.doubts.setdefault(other.source, f"it disagrees with {best.source}, which comes first")
+            row = next((row for row in (TORCH, *LAUNCHERS) if row.rank == other.source), (other.source,))
+            for name in filter(env.read.__contains__, row):
+                env.doubts.setdefault(name, f"its launcher disagrees with {best.source}, which comes first")
     return replace(best, source=None) if best.rank is None else best
 
 

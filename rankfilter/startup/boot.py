@@ -3,22 +3,19 @@
 import json
 import logging
 import os
-from contextlib import suppress
 from typing import Any
 
 from rankfilter.identity import family, programs
-from rankfilter.identity.current import whoami
 from rankfilter.startup.capture import prints
 from rankfilter.startup.configure import DEFAULT_FOLDER, FILE_NAME, set_up
+from rankfilter.startup.redirected import STREAMS, is_helper
 from rankfilter.write import held
 from rankfilter.write.file_name import literal
 from rankfilter.write.hooks import RootFilter
 from rankfilter.write.rank_file import RankFileHandler
 from rankfilter.write.sink import warn
 
-SETTINGS = "RANKFILTER_RUN"  # JSON: `config`, `level`, `prints`, and the `cwd` of `run`.
-STREAMS = "RANKFILTER_STREAMS"  # Where stdout and stderr lead in the nearest process above that was set up.
-_SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
+SETTINGS = "RANKFILTER_RUN"  # JSON: `config`, `level`, `prints`, the `cwd` of `run`, and the rank's `file`.
 
 
 def environment(config: str | None, level: str | None, prints: bool) -> dict[str, str]:
@@ -41,7 +38,7 @@ def boot() -> None:
         return
     try:
         settings = json.loads(os.environ[SETTINGS])
-        if _is_helper():
+        if is_helper():
             _file_only(settings)
         else:
             _set_up(settings)
@@ -57,45 +54,18 @@ def _set_up(settings: dict[str, Any]) -> None:
         warn(f"{error}; using the default set-up")
         set_up(None, **options)
     if settings["prints"]:
+        prints.always = True
         prints.switch(True)
-    os.environ[STREAMS] = _streams()
+    files = [held.outlet(handler) for handler in held.root_handlers() if isinstance(handler, RankFileHandler)]
+    os.environ[SETTINGS] = json.dumps({**settings, "file": files[0] if files else None})
 
 
 def _file_only(settings: dict[str, Any]) -> None:
     """Copy records to the rank's file, and change nothing that the process writes."""
     family.mark_as_child()
     folder = os.environ.get("RANKFILTER_LOG_DIR", "").strip() or DEFAULT_FOLDER
-    file = RankFileHandler(os.path.join(literal(os.path.join(settings["cwd"], folder)), FILE_NAME))
+    file = RankFileHandler(
+        settings.get("file") or os.path.join(literal(os.path.join(settings["cwd"], folder)), FILE_NAME)
+    )
     logging.root.addFilter(passes_all := RootFilter())
     held.hold(passes_all, [file])
-
-
-def _is_helper() -> bool:
-    """Whether the process that started this one reads its output. A launcher that starts ranks doesn't count."""
-    if programs.is_multiprocessing_child():
-        return False
-    me = whoami()
-    if (above := os.environ.get(STREAMS)) and (me.rank is None or family.is_child(me)) and above != _streams():
-        return True
-    with suppress(OSError):  # `$(python ...)` in a script. Linux only.
-        parent, output = f"/proc/{os.getppid()}", os.readlink("/proc/self/fd/1")
-        if output.startswith("pipe:") and os.readlink(f"{parent}/fd/1") != output:
-            is_shell = os.path.basename(os.readlink(f"{parent}/exe")) in _SHELLS
-            return is_shell and any(_reads(parent, fd, output) for fd in os.listdir(f"{parent}/fd"))
-    return False
-
-
-def _reads(process: str, fd: str, pipe: str) -> bool:
-    link = f"{process}/fd/{fd}"
-    with suppress(OSError):  # The link's own mode says which end of the pipe it is.
-        return os.readlink(link) == pipe and bool(os.lstat(link).st_mode & 0o400)
-    return False
-
-
-def _streams() -> str:
-    places = []
-    for fd in (1, 2):
-        with suppress(OSError):
-            status = os.fstat(fd)
-            places.append(f"{status.st_dev}:{status.st_ino}")
-    return ",".join(places)

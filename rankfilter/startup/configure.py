@@ -1,5 +1,6 @@
 """`configure`: sets logging up in one call, and changes nothing until all is checked."""
 
+import functools
 import logging
 import logging.config
 import os
@@ -12,12 +13,12 @@ from typing import Any
 from rankfilter.identity import family
 from rankfilter.identity.current import set_configured_role
 from rankfilter.startup import late_rank
-from rankfilter.startup.capture import capture, prints
+from rankfilter.startup.capture import capture
 from rankfilter.write import held
 from rankfilter.write.console import ConsoleHandler
 from rankfilter.write.file_name import literal
 from rankfilter.write.filter import RankFilter
-from rankfilter.write.hooks import governing_filter
+from rankfilter.write.hooks import RootFilter, governing_filter
 from rankfilter.write.json_formatter import JsonFormatter
 from rankfilter.write.one_console import is_console
 from rankfilter.write.rank_file import RankFileHandler
@@ -29,6 +30,7 @@ FILE_NAME = "{role}-{rank}.jsonl"
 DEFAULT_FOLDER = "logs"  # Of `rankfilter run`.
 FORMATS = ("auto", "json", "text")
 
+_default_folder: str | None = None
 _made: list[Any] = []  # The filters and handlers of the last call, which the next one takes away.
 
 
@@ -64,6 +66,7 @@ def set_up(
     run_from: str | None = None,
 ) -> None:
     """`configure`, and its like for `rankfilter run`, which passes its working directory as `run_from`."""
+    global _default_folder
     root_level = None if level is None else parse_level("level", level)
     folder = _folder(os.environ.get("RANKFILTER_LOG_DIR", "").strip() or log_dir)
     if format not in FORMATS:
@@ -73,15 +76,16 @@ def set_up(
     if role is not None and not (isinstance(role, str) and role.strip()):
         raise ValueError(f"role: expected some text, got {role!r}")
 
-    default_folder = run_from and literal(os.path.join(run_from, DEFAULT_FOLDER))
+    if run_from:  # Kept, so that the files go on if the program calls `configure` as well.
+        _default_folder = literal(os.path.join(run_from, DEFAULT_FOLDER))
     if source is None:
-        _apply_default(root_level, folder or default_folder, format, role)
-        capture(prints=prints.enabled)
+        _apply_default(root_level, folder or _default_folder, format, role)
+        capture()
     else:
         name, config = checked_config(source)
         if root_level is not None:
             config["root"]["level"] = root_level
-        _place_files(config, folder, default_folder, run_from)
+        _place_files(config, folder, _default_folder, run_from)
         _apply_config(name, config, role, hold_all=run_from is not None)
         if "capture" in config:
             capture(**config["capture"])
@@ -167,11 +171,34 @@ def _apply_config(name: str, config: dict[str, Any], role: str | None, hold_all:
     for handler in earlier_handlers:
         if handler not in logging.root.handlers:
             handler.close()
-    rank_filter = governing_filter()
-    ours = [handler for handler in logging.root.handlers if hold_all or held.outlet(handler) or is_console(handler)]
-    held.hold(rank_filter, ours if rank_filter in made else ())
-    if hold_all and held.handlers:  # So that the program's own basicConfig finds root as it expects.
+    owner = governing_filter()
+    if owner not in made:  # The config filters on its handlers, or not at all. This passes everything.
+        logging.root.filters.insert(0, owner := RootFilter())
+        _made.append(owner)
+    held.hold(owner, [h for h in logging.root.handlers if hold_all or held.outlet(h) or is_console(h)])
+    if hold_all:  # So that the program finds root as it would without us.
         logging.root.handlers.clear()
+    else:
+        _let_basic_config_work(logging.root.handlers[:])
+
+
+def _let_basic_config_work(configured: list[logging.Handler]) -> None:
+    """basicConfig does nothing if root has handlers, so it isn't shown those that the config put there."""
+    basic_config: Any = getattr(logging.basicConfig, "_rankfilter_inner", logging.basicConfig)
+
+    @functools.wraps(basic_config)
+    def beside_the_config(**options: Any) -> None:
+        if options.get("force") or held.root_handlers() is logging.root.handlers or logging.root.handlers != configured:
+            basic_config(**options)
+            return
+        logging.root.handlers = []
+        try:
+            basic_config(**options)
+        finally:
+            logging.root.handlers[:0] = configured
+
+    vars(beside_the_config)["_rankfilter_inner"] = basic_config
+    logging.basicConfig = beside_the_config
 
 
 @contextmanager

@@ -36,6 +36,8 @@ def in_effect(config: dict[str, Any]) -> Iterator[str]:
     users = {key: [f for f in _names(entry, "filters") if f in filters] for key, entry in _places(config)}
     if not users.get("root"):
         yield from _not_on_root(filters, [key for key, names in users.items() if names])
+    if not _entries(config, "handlers"):
+        yield "handlers: there are none, so nothing below WARNING is written; add `class: rankfilter.ConsoleHandler`"
     for name, entry in handlers.items():
         key = f"handlers.{name}"
         if name in files and users[key]:

@@ -13,7 +13,8 @@ def timestamp(created: float) -> str:
     second, start = _last
     micro = floor((created - second) * 1e6 + 0.5)
     if not 0 < micro < 1_000_000:  # strftime is most of the cost, and its result holds for a second.
-        second, micro = divmod(round(created * 1e6), 1_000_000)
+        carry, micro = divmod(floor(created % 1 * 1e6 + 0.5), 1_000_000)
+        second = float(floor(created) + carry)
         start = time.strftime("%Y-%m-%dT%H:%M:%S.", time.gmtime(second))
-        _last = (float(second), start)
+        _last = (second, start)
     return f"{start}{_DIGITS[micro // 1000]}{_DIGITS[micro % 1000]}Z"

@@ -75,9 +75,7 @@ def _end() -> None:
     error = fatal_error() or sys.exc_info()[1]
     fields: dict[str, Any] = {"lifecycle": "end", "outcome": "exit"}
     message = "rank ended"
-    if isinstance(error, SystemExit):  # torch's spawn exits from its `except` block.
-        error = error.__context__ if error.code else None
-    if error is not None:
+    if error is not None and not isinstance(error, SystemExit):
         on_failure(error)
         fields |= {"outcome": "exception", "cause": f"{type(error).__name__}: {text_of(error)}"}
         message = f"rank ended with {type(error).__name__}"

@@ -8,11 +8,12 @@ from typing import Any
 
 from rankfilter.write import held
 
-# Where a handler that writes to a stream keeps it, by the name of its class or of a base class.
+# Where a handler that only writes to a stream keeps it, by the name of the class that defines its `emit`.
 _STREAMS = {
+    "StreamHandler": operator.attrgetter("stream"),
+    "_TqdmLoggingHandler": operator.attrgetter("stream"),
     "RichHandler": operator.attrgetter("console.file"),
     "ABSLHandler": operator.attrgetter("python_handler.stream"),
-    "StreamHandler": operator.attrgetter("stream"),
 }
 
 for_libraries = False  # Whether that goes for the handlers of named loggers too, and not only for root's.
@@ -39,7 +40,7 @@ def say_once(
     ]
     if not ours or not (replaced or reaches_root):
         return handlers
-    wanted = record.levelno >= logging.ERROR or any(_accepts(handler, record) for handler in replaced)
+    wanted = record.levelno >= logging.ERROR or any(accepts(handler, record) for handler in replaced)
     if reaches_root and not any(handler in on_root for handler in replaced):
         # A program that lowers the level for a file of its own hasn't asked for more on the console.
         lowered = holding and logging.root.level < held.level
@@ -55,13 +56,12 @@ def is_console(handler: logging.Handler) -> bool:
         return False
     if held.outlet(handler) == held.CONSOLE:
         return True
-    for kind in type(handler).__mro__:
-        if kind.__name__ in _STREAMS:
-            try:
-                return is_standard_stream(_STREAMS[kind.__name__](handler))
-            except AttributeError:
-                return False
-    return False
+    # A subclass with an `emit` of its own may send the record anywhere, so it is never replaced.
+    kind = next((kind for kind in type(handler).__mro__ if "emit" in vars(kind)), object)
+    try:
+        return "emit" not in vars(handler) and is_standard_stream(_STREAMS[kind.__name__](handler))
+    except (AttributeError, KeyError):
+        return False
 
 
 def is_standard_stream(stream: Any) -> bool:
@@ -72,18 +72,21 @@ def is_standard_stream(stream: Any) -> bool:
         return False
 
 
+def consoles() -> list[logging.Handler]:
+    """Root's consoles; or logging's last resort, which speaks where root has no handler."""
+    found = [h for h in held.root_handlers() if is_console(h) or held.outlet(h) == held.CONSOLE]
+    return found or ([logging.lastResort] if logging.lastResort and not logging.root.handlers else [])
+
+
 def shows(level: int) -> bool:
-    """Whether root would show a record of this level on a console, if the filter lets it."""
-    on_root = held.root_handlers()
-    consoles = [h for h in on_root if is_console(h) or held.outlet(h) == held.CONSOLE]
-    if logging.lastResort and not (consoles or logging.root.handlers):
-        consoles = [logging.lastResort]
-    return any(handler.level <= level for handler in consoles)
+    """Whether root would show a record of this level on a console, if the filters let it."""
+    return any(handler.level <= level for handler in consoles())
 
 
 def _is_our_stream(handler: logging.Handler) -> bool:
     return isinstance(handler, logging.StreamHandler) and bool(held.outlet(handler))
 
 
-def _accepts(handler: logging.Handler, record: logging.LogRecord) -> bool:
+def accepts(handler: logging.Handler, record: logging.LogRecord) -> bool:
+    """Whether the handler's level and filters let the record through."""
     return record.levelno >= handler.level and bool(handler.filter(record))

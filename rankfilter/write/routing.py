@@ -38,7 +38,7 @@ def route(logger: logging.Logger, record: logging.LogRecord, rule: logging.Filte
             return None
         handlers = list(dict.fromkeys([*(below or _last_resort()), *filter(_is_exempt, on_root)]))
         record.__dict__[_COPIED] = own_origin()["token"]
-    elif _COPIED in record.__dict__ and record.__dict__[_COPIED] == own_origin()["token"]:
+    elif _COPIED in record.__dict__ and bypassed_root(record):
         handlers = [handler for handler in on_root if not _is_exempt(handler)]
     elif below:
         handlers = list(dict.fromkeys([*below, *on_root]))
@@ -53,6 +53,11 @@ def route(logger: logging.Logger, record: logging.LogRecord, rule: logging.Filte
     if handlers is not held.handlers and (held.handlers or one_console.for_libraries):
         return one_console.say_once(record, handlers, on_root, top is _root)
     return handlers
+
+
+def bypassed_root(record: logging.LogRecord) -> bool:
+    """Whether the record was logged here by a logger that doesn't propagate."""
+    return record.__dict__.get(_COPIED) == own_origin()["token"]
 
 
 def _last_resort() -> list[logging.Handler]:

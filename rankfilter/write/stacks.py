@@ -8,11 +8,14 @@ import faulthandler
 import functools
 import os
 import signal
+import sys
 import threading
 from contextlib import suppress
 from typing import Any
 
 SUFFIX = ".stacks"
+# Before 3.14, reading the stack of a thread that is still running can crash the process.
+_ALL_THREADS = sys.version_info >= (3, 14)
 
 _signal, _getsignal, _enable = signal.signal, signal.getsignal, faulthandler.enable
 _fd: int | None = None
@@ -42,7 +45,7 @@ def keep_beside(log_file: str) -> None:
 
 def _watch_sigterm() -> None:
     if _fd is not None and hasattr(faulthandler, "register") and signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:
-        faulthandler.register(signal.SIGTERM, _fd, chain=True)
+        faulthandler.register(signal.SIGTERM, _fd, all_threads=_ALL_THREADS, chain=True)
         signal.siginterrupt(signal.SIGTERM, True)
 
 

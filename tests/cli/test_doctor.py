@@ -83,6 +83,7 @@ TRAPS = [
     (GOOD.replace("filename:", "filters: [rank], filename:"), "handlers.file.filters: .*remove it here"),
     (GOOD.replace("{rank}", "{local_rank}"), "handlers.file.filename: several ranks would share"),
     (GOOD.replace("rankfilter.RankFile", "logging.File").replace("logs/", ""), "handlers.file: all ranks would write"),
+    (GOOD.partition("handlers:")[0] + "root: {filters: [rank]}", "handlers: there are none"),
     (GOOD.replace("formatter: json", "level: CRITICAL"), "handlers.console.level: it hides errors"),
     (GOOD.replace("[console, file]", "[console]"), "handlers.file: no logger uses it"),
     (GOOD.replace("handlers:\n", QUEUE + "\n").replace(", file]", ", queue]"), "handlers.queue: .*all_ranks: true"),

@@ -41,7 +41,7 @@ def test_config_without_files_gets_the_default_ones():
     Path("c.yaml").write_text("root: {level: debug}")
     result = jobs.under_run(SAY, flags=["--config", "c.yaml"], env=RANK_1)
     assert jobs.messages(jobs.read("logs/default-1.jsonl")) == ["debug", "info", "error"]
-    assert result.stdout == ""
+    assert result.stderr == "error\n"
 
 
 def test_silent_rank_has_a_file_and_another_silent_process_has_none():
@@ -135,11 +135,37 @@ def test_helper_whose_output_its_parent_reads_is_left_as_it_is(env):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
-def test_shell_substitution_is_a_helper_but_a_pipe_to_tee_is_not():
-    code = f'port=$("{sys.executable}" -c "print(1234)"); "{sys.executable}" -c "print($port)" | cat'
+@pytest.mark.parametrize("form", ["{}", "{} 2>/dev/null", "{} | cat", "{} || echo x", "timeout 60 {}"])
+def test_shell_substitution_is_a_helper_but_a_pipe_to_tee_is_not(form):
+    helper = form.format(f'"{sys.executable}" -c "print(1234)"')
+    code = f'port=$({helper}); "{sys.executable}" -c "print($port)" | cat'
     result = jobs.run(*RUN, "--prints", "--", "bash", "-c", code, env=RANK_1)
     assert (result.stdout, result.stderr) == ("", "")
     assert jobs.messages(jobs.read("logs/default-1.jsonl", notes=True)) == ["rank started", "1234", "rank ended"]
+
+
+def test_helpers_own_children_are_helpers_and_use_the_configs_file():
+    Path("c.yaml").write_text(jobs.EXAMPLE_CONFIG.read_text().replace("logs/", "mine/"))
+    helper = """
+        import logging, multiprocessing
+        def work(): print("data"), logging.warning("logged")
+        if __name__ == "__main__": multiprocessing.get_context("spawn").Process(target=work).start()
+    """
+    code = f"import subprocess; assert subprocess.check_output({[sys.executable, jobs.script(helper, name='h.py')]})"
+    jobs.under_run(code, flags=["--prints", "--config=c.yaml"], env=RANK_1)
+    assert jobs.messages(jobs.read("mine/default-1.jsonl")) == ["logged"]
+
+
+def test_job_that_a_sweep_sends_to_a_file_is_no_helper():
+    job = [sys.executable, "-c", f"import os; os.environ['RANK'] = '1'; {SAY}"]
+    jobs.under_run(f"import subprocess; subprocess.run({job}, stderr=open('out', 'w'))")
+    assert jobs.messages(Path("out").read_text()) == ["error"]
+
+
+def test_script_without_a_shebang_runs():
+    Path("job").write_text("echo $1")
+    Path("job").chmod(0o755)
+    assert jobs.run(*RUN, "--", "./job", "hello").stdout == "hello\n"
 
 
 def test_config_that_breaks_later_costs_a_warning_and_not_the_job():

@@ -1,3 +1,5 @@
+import os
+import pty
 import sys
 from pathlib import Path
 
@@ -68,7 +70,8 @@ def test_capture_works_with_the_filter_on_a_handler():
 
 @both_ranks
 def test_warnings_become_records(rank):
-    result = jobs.python(START, CONFIGURE, "import warnings; warnings.warn('old')", env={"RANK": rank})
+    disable = "logging.getLogger('py.warnings'); import logging.config; logging.config.dictConfig({'version': 1})"
+    result = jobs.python(START, CONFIGURE, disable, "import warnings; warnings.warn('old')", env={"RANK": rank})
     [record] = rank_file(rank)
     assert (record["logger"], "UserWarning: old" in record["message"]) == ("py.warnings", True)
     assert console(result) == [record][rank:]
@@ -137,9 +140,20 @@ def test_later_hook_shows_the_crash_and_the_file_still_gets_it():
 
 
 @pytest.mark.parametrize("set_up", ["", "logging.basicConfig(filename='own.log')"])
-def test_crash_is_shown_once_where_logging_has_no_console(set_up):
-    result = jobs.python(START, set_up, "rankfilter.capture()", CRASH, "crash()", status=1)
-    assert result.stderr.count("in crash") == 1
+def test_crash_warning_and_loguru_show_once_where_logging_has_no_console(set_up):
+    say = "import loguru, warnings; loguru.logger.info('a' + 'b'), warnings.warn('c' + 'd'), crash()"
+    result = jobs.python(START, set_up, "rankfilter.capture()", CRASH, say, status=1)
+    assert [result.stderr.count(text) for text in ("in crash", " - ab", ": cd")] == [1, 1, 1]
+
+
+def test_crash_is_printed_if_the_consoles_filter_refuses_it():
+    set_up = "logging.basicConfig(), logging.root.handlers[0].addFilter(logging.Filter('mine')), rankfilter.capture()"
+    assert jobs.python(START, set_up, CRASH, "crash()", status=1).stderr.count("in crash") == 1
+
+
+def test_child_that_handles_its_exception_and_exits_has_not_crashed():
+    code = f"def crash():\n    {CONFIGURE}\n    try: 1 / 0\n    except Exception: sys.exit(3)"
+    assert console(jobs.python(START, code, CHILD.format("fork"), status=3, env={"RANK": 1})) == []
 
 
 @pytest.mark.parametrize("set_up", [CONFIGURE, jobs.SET_UP], ids=["captured", "not captured"])
@@ -186,7 +200,7 @@ def test_quiet_rank_draws_no_bar_but_still_counts(rank, order):
     code = """
         with tqdm(total=3, desc="first") as bar, open("bar.txt", "w") as file:
             bar.update(2)
-            assert bar.n == 2
+            assert bar.n == 2 and tqdm(disable=None).disable
             list(tqdm(range(3), "second", None, True, sys.stdout)), list(tqdm(range(3), file=file))
     """
     result = jobs.python(START, *[CONFIGURE, "from tqdm.auto import tqdm"][::order], code, env={"RANK": rank})
@@ -232,10 +246,13 @@ def test_program_that_hands_logging_to_loguru_says_each_line_once():
                 logger.log(record.levelname, record.getMessage())
         logging.basicConfig(handlers=[Intercept()], level="INFO", force=True)
         logger.add("own.log", format="{message}")
-        log.info("logging"), logger.info("loguru")
+        private = logging.getLogger("private")
+        private.handlers, private.propagate = [Intercept()], False
+        log.info("logging"), logger.info("loguru"), private.error("private")
     """
-    assert jobs.messages(console(jobs.python(START, CONFIGURE, code))) == ["logging", "loguru"]
-    assert Path("own.log").read_text().split() == ["logging", "loguru"]
+    said = ["logging", "loguru", "private"]
+    assert jobs.messages(console(jobs.python(START, CONFIGURE, code, env={"RANK": 0}))) == said
+    assert Path("own.log").read_text().split() == jobs.messages(rank_file(0)) == said
 
 
 @both_ranks
@@ -250,6 +267,20 @@ def test_printed_lines_become_records(rank):
     result = jobs.python(START, CONFIGURE, code, env={"RANK": rank})
     assert jobs.messages(rank_file(rank)) == ["100% of it", "more", "logged", "no newline"]
     assert console(result) == ([] if rank else rank_file(rank))
+
+
+def test_forked_childs_last_unfinished_line_is_kept():
+    code = "rankfilter.capture(prints=True)\ndef crash(): print('unfinished', end='', flush=True)"
+    assert jobs.messages(console(jobs.python(START, CONFIGURE, code, CHILD.format("fork")))) == ["unfinished"]
+
+
+def test_prompt_on_a_terminal_is_shown_at_once():
+    reader, terminal = pty.openpty()
+    code = "rankfilter.capture(prints=True), print('go on? ', end='', flush=True), os._exit(0)"
+    jobs.python(START, CONFIGURE, code, stdin=terminal, stdout=terminal)
+    os.close(terminal)
+    assert os.read(reader, 100) == b"go on? "
+    os.close(reader)
 
 
 def test_prints_are_off_by_default_and_can_be_switched_off_again():

@@ -41,9 +41,6 @@ def job(way, code, rank):
     ids=["basicConfig", "forced", "filename", "addHandler", "dictConfig", "ours again"],
 )
 def test_rule_files_and_console_go_on(way, code, shown, enabled, own_file):
-    if way == "configure(file)" and "basicConfig" in code and "force" not in code:
-        shown = enabled = ALL[1:]  # A config's handlers are root's own, so basicConfig does nothing, as ever.
-        own_file = None
     for rank in (0, 1):
         Path("own.log").unlink(missing_ok=True)
         result = job(way, code, rank)
@@ -52,6 +49,32 @@ def test_rule_files_and_console_go_on(way, code, shown, enabled, own_file):
         assert jobs.messages(jobs.read(f"logs/default-{rank}.jsonl", True)) == ["rank started", *enabled, "rank ended"]
         if own_file:
             assert Path("own.log").read_text().split() == (["error"] if rank else own_file)
+
+
+def test_config_with_its_filter_on_a_handler_goes_on_too():
+    text = jobs.EXAMPLE_CONFIG.read_text().replace("filters: [rank], ", "")
+    Path("c.yaml").write_text(text.replace("formatter: json", "formatter: json, filters: [rank]"))
+    code = "import logging; logging.basicConfig(force=True)"
+    result = jobs.under_run(code, SAY, flags=["--config=c.yaml"], env={"RANK": 1})
+    assert jobs.messages(map(jobs.strict, result.stderr.splitlines())) == ["error"]
+    assert jobs.messages(jobs.read("logs/default-1.jsonl")) == ["info", "error"]
+
+
+def test_configure_under_run_keeps_the_files_and_the_prints():
+    code = "import logging, rankfilter; rankfilter.configure(); print('printed')"
+    assert jobs.under_run(code, SAY, flags=["--prints"], env={"RANK": 1}).stdout == ""
+    assert jobs.messages(jobs.read("logs/default-1.jsonl")) == ["printed", "info", "error"]
+
+
+def test_stream_handler_that_sends_records_elsewhere_is_not_replaced():
+    code = """
+        class Alert(logging.StreamHandler):
+            def emit(self, record):
+                print("sent", record.msg)
+        logging.basicConfig(handlers=[Alert()])
+    """
+    result = job("run", code, 0)
+    assert (result.stdout, jobs.messages(result.stderr)) == ("sent info\nsent error\n", ["info", "error"])
 
 
 def test_rich_handler_counts_as_a_console():

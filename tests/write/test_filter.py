@@ -7,6 +7,8 @@ import pytest
 
 from rankfilter import RankFilter, set_identity
 
+import jobs
+
 
 @pytest.fixture(params=["root", "handler"])
 def install(request, console):
@@ -19,11 +21,7 @@ def install(request, console):
 
 
 def speakers(console, log):
-    """Who speaks in a job of two nodes with four ranks each: six trainers, then two producers."""
-    for rank in range(8):
-        role, role_rank, role_size = ("trainer", rank, 6) if rank < 6 else ("producer", rank - 6, 2)
-        os.environ.update(RANK=str(rank), WORLD_SIZE="8", LOCAL_RANK=str(rank % 4), LOCAL_WORLD_SIZE="4")
-        os.environ.update(ROLE_NAME=role, ROLE_RANK=str(role_rank), ROLE_WORLD_SIZE=str(role_size))
+    for _ in jobs.each_rank():
         log.warning("hello")
     return [record["rank"] for record in console.records]
 

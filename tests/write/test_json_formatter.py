@@ -80,6 +80,12 @@ def test_timestamp_is_utc_and_of_fixed_width(created):
         assert (len(text), parsed.timestamp()) == (27, pytest.approx(moment, rel=0, abs=1.5e-6))
 
 
+def test_timestamp_is_the_same_whatever_was_formatted_before():
+    for created in (1767605400 + step * 2**-22 for step in range(1000, 1050)):
+        formatted(created=5.0)
+        assert formatted(created=created)["timestamp"] == formatted(created=created)["timestamp"]
+
+
 def test_clashing_field_is_kept_under_another_name(quiet):
     options = {"static_fields": {"team": "ours"}}
     line = formatted(rank=16, extra_rank=8, exc_type="mine", team="theirs", options=options)

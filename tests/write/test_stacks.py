@@ -48,6 +48,27 @@ def test_programs_handler_runs_for_every_sigterm_though_it_waits_on_a_lock(order
     assert STACKS.read_text().count("in stuck") == 2
 
 
+def test_dump_does_not_crash_a_rank_whose_other_thread_is_busy():
+    code = """
+        import copy, signal, threading, time
+        deep = []
+        for _ in range(30):
+            deep = [deep]
+        def busy():
+            while True:
+                copy.deepcopy(deep)
+        threading.Thread(target=busy, daemon=True).start()
+        signal.signal(signal.SIGTERM, lambda *_: print(flush=True))
+        print(flush=True), time.sleep(60)
+    """
+    with jobs.started(sys.executable, jobs.script(jobs.SET_UP, code), env={"RANK": 1}) as process:
+        for _ in range(30):
+            assert process.stdout.readline() == b"\n"
+            time.sleep(0.02)
+            process.terminate()
+        process.kill()
+
+
 @pytest.mark.parametrize("before", ["", "faulthandler.enable(all_threads=True)"])
 def test_native_crash_leaves_stacks(before):
     code = "def crash(): ctypes.string_at(0)\ncrash()"

@@ -6,6 +6,7 @@ from typing import Any
 from rankfilter.startup.capture import exceptions as _exceptions
 from rankfilter.startup.capture import loguru_bridge, progress
 from rankfilter.startup.capture import prints as _prints
+from rankfilter.startup.capture import warnings as _warnings
 from rankfilter.write import one_console
 from rankfilter.write.hooks import RootFilter, governing_filter
 
@@ -35,7 +36,7 @@ def capture(
     if libraries and not governing_filter():
         logging.root.filters.insert(0, RootFilter())  # Passes everything, but puts the hooks to work.
     one_console.for_libraries = libraries
-    logging.captureWarnings(warnings)
+    _warnings.switch(warnings)
     _exceptions.switch(exceptions)
     progress.switch(progress_bars)
     loguru_bridge.switch(loguru)

@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import redirect_stderr, suppress
 from types import TracebackType
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 from rankfilter.startup.imports import after_import
 from rankfilter.write import held, lifecycle, one_console
@@ -20,7 +20,8 @@ from rankfilter.write.values import text_of
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 LOGGER = "py.exceptions"
-_LOGGED_IN = "_rankfilter_logged_in"  # On an exception: the pid, since it may be pickled to another process.
+# On an exception: the pid, since it may be pickled to another process, and whether a console showed it.
+_LOGGED_IN = "_rankfilter_logged_in"
 # These catch what ends a multiprocessing child, and print or pickle its traceback.
 _MULTIPROCESSING = ("multiprocessing.process", "_bootstrap")
 _TORCH_SPAWN = ("torch.multiprocessing.spawn", "_wrap")
@@ -36,6 +37,10 @@ class log_errors:
     Use it as ``with log_errors():`` or ``@log_errors()``, inside the ``try`` whose ``finally`` cleans up. If the
     exception then ends the process, it isn't logged or printed again.
     """
+
+    def __init__(self, *misuse: NoReturn) -> None:
+        if misuse:
+            raise TypeError("log_errors takes no arguments; as a decorator, write @log_errors()")
 
     def __enter__(self) -> None:
         _install()
@@ -84,22 +89,23 @@ def _record(error: BaseException, level: int, prefix: str) -> logging.LogRecord:
 
 
 def _was_logged(error: BaseException) -> bool:
-    return vars(error).get(_LOGGED_IN) == os.getpid()
+    return bool(vars(error).get(_LOGGED_IN, [None])[0] == os.getpid())
 
 
 def _log_once(error: BaseException, level: int, prefix: str) -> None:
     if not _was_logged(error):
         with suppress(Exception):  # Someone's handler failed. Unmarked, the exception is printed as usual.
             # Past the logger's level and `disabled`: no config means to hide a crash.
-            logging.getLogger(LOGGER).callHandlers(_record(error, level, prefix))
-            vars(error)[_LOGGED_IN] = os.getpid()
+            logging.getLogger(LOGGER).callHandlers(record := _record(error, level, prefix))
+            shown = any(one_console.accepts(console, record) for console in one_console.consoles())
+            vars(error)[_LOGGED_IN] = os.getpid(), shown
 
 
 def _report(error: BaseException) -> bool:
     """Log an uncaught exception if that is switched on. Returns whether the console has shown it."""
     if _enabled:
         _log_once(error, logging.CRITICAL, "uncaught ")
-    return _was_logged(error) and one_console.shows(logging.ERROR)
+    return _was_logged(error) and bool(vars(error)[_LOGGED_IN][1])
 
 
 def _install() -> None:

@@ -7,12 +7,13 @@ adding ours, lasts only until the program's own ``logger.remove()`` and ``logger
 import functools
 import logging
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from rankfilter.schema import CLASH_PREFIX
 from rankfilter.startup.capture.callers import IN_A_HANDLER, called_from
 from rankfilter.startup.imports import after_import
-from rankfilter.write import one_console
+from rankfilter.write import one_console, routing
 from rankfilter.write.stamps import RECORD_ATTRIBUTES
 
 _enabled = False
@@ -53,9 +54,12 @@ def _adapt(loguru: Any) -> None:
         if _enabled and _is_captured_console(self):
             if record["level"].no < self._levelno or (self._filter and not self._filter(record)):
                 return
-            if not called_from(IN_A_HANDLER):
+            has_console = one_console.consoles() not in ([], [logging.lastResort])
+            if (frame := called_from(IN_A_HANDLER)) is not None:
+                _show_once(frame.f_locals.get("record"))
+            elif has_console or logging.root.handlers:
                 _forward(record)
-            if one_console.shows(logging.ERROR):
+            if has_console:
                 return
         emit(self, record, *args, **kwargs)
 
@@ -77,8 +81,19 @@ def _forward(record: dict[str, Any]) -> None:
     where = record["file"].path, record["line"]
     made = logger.makeRecord(logger.name, level.no, *where, record["message"], (), error, record["function"], fields)
     made.levelname = level.name
-    _thread.last, _thread.forwarding = record["time"], True
+    _thread.last = record["time"]
+    _without_echo(logger.handle, made)
+
+
+def _show_once(record: object) -> None:
+    """A handler has passed this record to loguru. It is on our console already, unless its logger doesn't propagate."""
+    if isinstance(record, logging.LogRecord) and routing.bypassed_root(record):
+        _without_echo(logging.root.callHandlers, record)
+
+
+def _without_echo(handle: Callable[[logging.LogRecord], None], record: logging.LogRecord) -> None:
+    _thread.forwarding = True
     try:
-        logger.handle(made)
+        handle(record)
     finally:
         _thread.forwarding = False

@@ -23,13 +23,14 @@ _NOT_PRINTS = {
     ("pdb", "interaction"),
 }
 
-enabled = False
+_enabled = False
+always = False  # Set by `run --prints`, which beats the program.
 
 
 def switch(on: bool) -> None:
     """Whether printed lines become records."""
-    global enabled
-    enabled = on
+    global _enabled
+    _enabled = on = on or always
     if isinstance(sys.stdout, _Stdout):
         if not on:
             sys.stdout.finish()
@@ -48,7 +49,7 @@ class _Stdout:
         return getattr(vars(self)["stream"], name)
 
     def write(self, text: str) -> int:
-        if not enabled or not isinstance(text, str) or called_from(_NOT_PRINTS):
+        if not _enabled or not isinstance(text, str) or called_from(_NOT_PRINTS):
             return int(self.stream.write(text) or 0)
         writer = (os.getpid(), threading.get_ident())
         *lines, rest = (self._unfinished.pop(writer, "") + text).split("\n")
@@ -64,6 +65,19 @@ class _Stdout:
         for line in lines:
             self.write(line)
 
+    def flush(self) -> None:
+        if called_from({("multiprocessing.util", "_flush_std_streams")}):  # A forked child skips atexit.
+            self.finish()
+        elif self._unfinished and _someone_watches(self.stream):  # Perhaps a prompt, which can't wait.
+            self.stream.write(self._unfinished.pop((os.getpid(), threading.get_ident()), ""))
+        self.stream.flush()
+
+    def __enter__(self) -> "_Stdout":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.finish()
+
     def finish(self) -> None:
         """Log what never got its newline."""
         for writer in list(self._unfinished):
@@ -77,3 +91,7 @@ class _Stdout:
             logger.callHandlers(logger.makeRecord(LOGGER, logging.INFO, "", 0, line.rstrip("\r"), (), None))
         if not one_console.shows(logging.INFO):
             self.stream.write(line + "\n")
+
+
+def _someone_watches(stream: Any) -> bool:
+    return os.isatty(0) and bool(getattr(stream, "isatty", bool)())

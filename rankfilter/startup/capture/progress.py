@@ -1,6 +1,7 @@
 """No tqdm bars on quiet ranks."""
 
 import functools
+import sys
 from typing import Any
 
 from rankfilter.startup.imports import after_import
@@ -27,6 +28,9 @@ def _install() -> None:
 
 
 class _Nowhere:
+    def __init__(self, stream: Any) -> None:
+        self.isatty = getattr(stream or sys.stderr, "isatty", bool)  # Decides for a bar with disable=None.
+
     def write(self, text: str) -> None:
         pass
 
@@ -45,9 +49,9 @@ def _adapt(std: Any) -> None:
         file = args[_FILE_POSITION] if positional else kwargs.get("file")
         if _enabled and (file is None or one_console.is_standard_stream(file)) and _is_quiet():
             if positional:
-                args = (*args[:_FILE_POSITION], _Nowhere(), *args[_FILE_POSITION + 1 :])
+                args = (*args[:_FILE_POSITION], _Nowhere(file), *args[_FILE_POSITION + 1 :])
             else:
-                kwargs["file"] = _Nowhere()
+                kwargs["file"] = _Nowhere(file)
         init(self, *args, **kwargs)
 
     std.tqdm.__init__ = hiding_init
