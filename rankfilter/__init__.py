@@ -9,6 +9,10 @@ from importlib import import_module
 TYPE_CHECKING = False  # Type checkers know this name, and importing `typing` for it takes milliseconds.
 if TYPE_CHECKING:
     from rankfilter.identity.current import Identity, set_identity, whoami
+    from rankfilter.primary.choice import is_primary, primary_only
+    from rankfilter.primary.run_once import run_once
+    from rankfilter.primary.tracker import tracker
+    from rankfilter.primary.waiting import PrimaryFailed
     from rankfilter.startup.capture import capture
     from rankfilter.startup.capture.exceptions import log_errors
     from rankfilter.startup.configure import configure
@@ -23,14 +27,19 @@ __all__ = [
     "ConsoleHandler",
     "Identity",
     "JsonFormatter",
+    "PrimaryFailed",
     "RankFileHandler",
     "RankFilter",
     "TextFormatter",
     "capture",
     "configure",
     "context",
+    "is_primary",
     "log_errors",
+    "primary_only",
+    "run_once",
     "set_identity",
+    "tracker",
     "whoami",
 ]
 
@@ -38,14 +47,19 @@ _MODULES = {
     "ConsoleHandler": "write.console",
     "Identity": "identity.current",
     "JsonFormatter": "write.json_formatter",
+    "PrimaryFailed": "primary.waiting",
     "RankFileHandler": "write.rank_file",
     "RankFilter": "write.filter",
     "TextFormatter": "write.text_formatter",
     "capture": "startup.capture",
     "configure": "startup.configure",
     "context": "write.stamps",
+    "is_primary": "primary.choice",
     "log_errors": "startup.capture.exceptions",
+    "primary_only": "primary.choice",
+    "run_once": "primary.run_once",
     "set_identity": "identity.current",
+    "tracker": "primary.tracker",
     "whoami": "identity.current",
 }
 

@@ -1,5 +1,6 @@
 """Runs real processes for the tests, and reads what they wrote."""
 
+import importlib.util
 import json
 import os
 import signal
@@ -11,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import orjson
+import pytest
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE_CONFIG = ROOT / "examples" / "logging.yaml"
@@ -94,6 +96,31 @@ def torchrun(ranks, *arguments, port=None):
     """The command line of a torchrun on loopback."""
     address = ["--master-addr=127.0.0.1", f"--master-port={port or free_port()}"]
     return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address, *arguments]
+
+
+def two_agents(first, second, program, ranks=2):
+    """Run one job as two nodes on loopback, each agent with options of its own. Returns their stderr."""
+    port = free_port()
+    commands = [
+        torchrun(ranks, "--nnodes=2", f"--node-rank={node}", *options, program, port=port)
+        for node, options in enumerate([first, second])
+    ]
+    with started(*commands[0]) as one, started(*commands[1]) as other:
+        return finish(one).stderr + finish(other).stderr
+
+
+def each_rank():
+    """Become each rank in turn, of two nodes with four ranks each: six trainers, then two producers."""
+    for rank in range(8):
+        role, role_rank, role_size = ("trainer", rank, 6) if rank < 6 else ("producer", rank - 6, 2)
+        os.environ.update(RANK=str(rank), WORLD_SIZE="8", LOCAL_RANK=str(rank % 4), LOCAL_WORLD_SIZE="4")
+        os.environ.update(ROLE_NAME=role, ROLE_RANK=str(role_rank), ROLE_WORLD_SIZE=str(role_size))
+        yield rank
+
+
+def needs(*modules):
+    missing = [name for name in modules if not importlib.util.find_spec(name)]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {missing}; install the extra `frameworks`")
 
 
 def strict(line):

@@ -1,7 +1,6 @@
 """Programs that don't mention rankfilter, on two ranks under `rankfilter run`."""
 
 import collections
-import importlib.util
 import re
 import sys
 from pathlib import Path
@@ -15,11 +14,6 @@ pytestmark = pytest.mark.torch
 PROGRAMS = jobs.ROOT / "tests" / "programs"
 RUN = [*jobs.RANKFILTER, "run", "--"]
 FROM_CPP = re.compile(r"\[Gloo\]|(\[rank\d\]:)?\[[IWE]\d+ ")
-
-
-def needs(*modules):
-    missing = [name for name in modules if not importlib.util.find_spec(name)]
-    return pytest.mark.skipif(bool(missing), reason=f"needs {missing}; install the extra `frameworks`")
 
 
 def split(text):
@@ -45,7 +39,7 @@ def check(text, loggers):
 
 
 @pytest.mark.framework
-@needs("transformers", "datasets", "accelerate")
+@jobs.needs("transformers", "datasets", "accelerate")
 def test_hugging_face_trainer():
     # torchrun keeps each rank's console in files too, where all of rank 1's can be seen.
     command = jobs.torchrun(2, "--log-dir=consoles", "--redirects=3", PROGRAMS / "hugging_face.py")
@@ -59,7 +53,7 @@ def test_hugging_face_trainer():
 
 
 @pytest.mark.framework
-@needs("lightning")
+@jobs.needs("lightning")
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 def test_lightning(strategy):
     result = jobs.run(*RUN, sys.executable, PROGRAMS / "lightning_fit.py", strategy)

@@ -34,13 +34,8 @@ def test_example_says_each_line_once_and_loses_no_error():
 
 
 def test_two_agents_with_a_role_each_make_one_job():
-    port = jobs.free_port()
-    commands = [
-        jobs.torchrun(2, "--nnodes=2", f"--node-rank={node}", f"--role={role}", "--rdzv-id=j7", TRAIN, port=port)
-        for node, role in enumerate(["trainer", "reader"])
-    ]
-    with jobs.started(*commands[0]) as first, jobs.started(*commands[1]) as second:
-        console = jobs.records(jobs.finish(first).stderr + jobs.finish(second).stderr)
+    options = [[f"--role={role}", "--rdzv-id=j7"] for role in ("trainer", "reader")]
+    console = jobs.records(jobs.two_agents(*options, program=TRAIN))
     files = check_example(console, ["trainer", "trainer", "reader", "reader"])
     assert [(file[0]["local_rank"], file[0]["run_id"]) for file in files] == [(0, "j7"), (1, "j7")] * 2
 

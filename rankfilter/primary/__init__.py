@@ -1,0 +1,1 @@
+"""Work that one rank does for the whole job, node or role."""

@@ -1,0 +1,104 @@
+"""Who the primary is. This goes by the identity alone, so showing more ranks never makes more primaries."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Coroutine
+from typing import Any, Literal, ParamSpec, Protocol, TypeVar, overload
+
+from rankfilter.identity import programs
+from rankfilter.identity.current import current, whoami
+from rankfilter.identity.ranks import check_scope
+from rankfilter.write.sink import warn
+
+Rank = int | Literal["last"]
+P = ParamSpec("P")
+R = TypeVar("R")
+
+LAST = -1
+_NEEDS = {"job": "rank and world_size", "node": "local_rank", "role": "role_rank"}
+
+
+def is_primary(rank: Rank = 0, *, per: str = "job") -> bool:
+    """Whether this process is the one to do once-per-job work. A process on its own always is rank 0 and the last.
+
+    :param rank: which rank is the primary; ``-1`` or ``"last"`` for the last.
+    :param per: count that rank within the ``"job"``, each ``"node"`` or each ``"role"``.
+    """
+    wanted, place = check_rank(rank), current()
+    index, size, not_first = place.positions[check_scope(per)]
+    me = place.identity
+    no_sign_of_others = me.rank is None and not place.positions["job"][2]
+    if me.world_size == 1 or (no_sign_of_others and not index and (wanted == 0 or me.world_size is None)):
+        index, size = 0, 1
+    if index is None and wanted == 0 and not_first:
+        return False
+    if index is None or (wanted == LAST and size is None):
+        _warn_of_doubt(rank, per, _NEEDS[per] if index is None or per == "job" else "")
+        return False
+    return index == (size - 1 if wanted == LAST and size else wanted)
+
+
+@functools.cache
+def _warn_of_doubt(rank: Rank, per: str, field: str) -> None:
+    mend = f"state {field} with rankfilter.set_identity" if field else f"the launcher gives no size for a {per}"
+    warn(f"cannot tell whether this process is rank {rank} of its {per}, so it doesn't act as the primary; {mend}")
+
+
+def check_rank(rank: Any) -> int:
+    """The primary's index, or LAST."""
+    if isinstance(rank, str) and rank == "last":
+        return LAST
+    if hasattr(rank, "__index__") and not isinstance(rank, bool) and rank >= LAST:
+        return int(rank)
+    raise ValueError(f"rank: cannot read {rank!r}; use a number from 0 up, -1 or 'last'")
+
+
+def refuse_unknown_child(caller: str) -> None:
+    """Each spawned child would take itself for the only process, and do the work again."""
+    process = sys.modules.get("multiprocessing.process")
+    if whoami().rank is None and (programs.is_multiprocessing_child() or (process and process.parent_process())):
+        raise RuntimeError(
+            f"{caller}: this is a child of multiprocessing whose rank is unknown, so every child would do the work; "
+            "call init_process_group or rankfilter.set_identity(rank=..., world_size=...) first"
+        )
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(
+        self, function: Callable[P, Coroutine[Any, Any, R]], /
+    ) -> Callable[P, Coroutine[Any, Any, R | None]]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Callable[P, R | None]: ...
+
+
+@overload
+def primary_only(
+    function: Callable[P, Coroutine[Any, Any, R]], /, *, rank: Rank = 0, per: str = "job"
+) -> Callable[P, Coroutine[Any, Any, R | None]]: ...
+@overload
+def primary_only(function: Callable[P, R], /, *, rank: Rank = 0, per: str = "job") -> Callable[P, R | None]: ...
+@overload
+def primary_only(*, rank: Rank = 0, per: str = "job") -> _Decorator: ...
+def primary_only(function: Any = None, /, *, rank: Rank = 0, per: str = "job") -> Any:
+    """Decorator, bare or with `is_primary`'s options: on other ranks the call returns ``None`` at once.
+
+    Nobody waits for the primary. The function must not take part in a collective.
+    """
+    check_rank(rank)
+    check_scope(per)
+    if function is None:
+        return functools.partial(primary_only, rank=rank, per=per)
+    if isinstance(function, classmethod | staticmethod):
+        return type(function)(primary_only(function.__func__, rank=rank, per=per))
+    if not callable(function):
+        raise TypeError(f"primary_only: {function!r} is not a function; name the options, as in primary_only(rank=1)")
+
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs) if is_primary(rank, per=per) else None
+
+    async def coroutine(*args: Any, **kwargs: Any) -> Any:
+        return await function(*args, **kwargs) if is_primary(rank, per=per) else None
+
+    return functools.wraps(function)(coroutine if inspect.iscoroutinefunction(function) else plain)

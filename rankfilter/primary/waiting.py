@@ -1,0 +1,41 @@
+"""Waiting by polling, with a deadline and a line in the log now and then.
+
+A blocking `wait` on the Store would stall every other thread that uses the same client.
+"""
+
+import logging
+import time
+from collections.abc import Callable
+
+log = logging.getLogger("rankfilter.run_once")
+
+FIRST_LINE = 30.0  # Seconds. Each later line comes after twice as long, up to LONGEST_SILENCE.
+LONGEST_SILENCE = 600.0
+_CHECK_EVERY = 0.5
+
+
+class PrimaryFailed(RuntimeError):
+    """`run_once` has no result for this rank: the primary raised or died, or the timeout passed."""
+
+
+class TimedOut(PrimaryFailed, TimeoutError):
+    """The timeout passed."""
+
+
+def wait(done: Callable[[], object], what: str, deadline: float, check: Callable[[], object] = tuple) -> bool:
+    """Poll until `done()`; False if `deadline` (monotonic) comes first. In a longer wait, `check` runs now and then."""
+    start = time.monotonic()
+    next_check, next_line = _CHECK_EVERY, FIRST_LINE
+    while not done():
+        now = time.monotonic()
+        if now >= deadline:
+            return False
+        waited = now - start
+        if waited >= next_check:
+            next_check = waited + _CHECK_EVERY
+            check()
+        if waited >= next_line:
+            next_line = waited + min(waited, LONGEST_SILENCE)
+            log.info("still waiting for %s, after %.0f s", what, waited)
+        time.sleep(min(0.2, 0.0001 + waited / 10))  # A wait grows by a tenth at most, and a long one is cheap.
+    return True
