@@ -141,6 +141,12 @@ def current() -> Place:
     return _refresh()
 
 
+def live_group() -> Callable[[], object]:
+    """A weak reference to the default process group, which gives None if there is none."""
+    current()
+    return _seen[2]
+
+
 def _refresh() -> Place:
     global _group, _seen
     environ.watch()

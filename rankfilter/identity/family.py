@@ -1,14 +1,16 @@
 """Tells a rank's own process from its children, which share its rank but never begin or end a launch."""
 
 import os
+from collections.abc import Callable
 
 from rankfilter.identity import programs
-from rankfilter.identity.current import Identity, host_name, whoami
+from rankfilter.identity.current import Identity, host_name, live_group, whoami
 
 # Inherited by every child, however it is started. It names the rank's own process.
 OWNER = "RANKFILTER_OWNER"
 
 _forked_from: Identity | None = None
+_inherited_group: Callable[[], object] | None = None
 _is_helper = False
 
 
@@ -22,6 +24,11 @@ def is_child(me: Identity) -> bool:
         return _forked_from is not None or programs.is_multiprocessing_child()
     pid, _, rank = os.environ.get(OWNER, "").partition(",")
     return rank == _describe(me) and pid.isdecimal() and int(pid) != os.getpid() and _is_alive(int(pid))
+
+
+def forked_with_a_group() -> bool:
+    """Whether the process group that this process sees is only a copy of its parent's."""
+    return _inherited_group is not None and _inherited_group() is not None
 
 
 def mark_as_child() -> None:
@@ -53,8 +60,8 @@ def _is_alive(pid: int) -> bool:
 
 
 def _note_fork() -> None:
-    global _forked_from
-    _forked_from = whoami()
+    global _forked_from, _inherited_group
+    _forked_from, _inherited_group = whoami(), live_group()
 
 
 if hasattr(os, "register_at_fork"):

@@ -38,14 +38,15 @@ class Lifeline:
     """A connection to another rank. If there is no way to it, that rank never counts as gone."""
 
     def __init__(self, address: Address | None) -> None:
-        self.refused = False  # Gone already, or behind a firewall.
+        self._refused = False
         self._socket: socket.socket | None = None
         if address is None or (ipaddress.ip_address(address[1]).is_loopback and address[0] != host_name()):
             return
         try:
             self._socket = socket.create_connection((address[1], address[2]), _CONNECT_SECONDS)
         except OSError as error:
-            self.refused = isinstance(error, ConnectionError)
+            # From another machine, a refusal could as well be a firewall's.
+            self._refused = isinstance(error, ConnectionError) and address[0] == host_name()
             return
         self._socket.setblocking(False)
         with suppress(OSError):
@@ -54,9 +55,9 @@ class Lifeline:
                 self._socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _KEEPALIVE[name])
 
     def is_cut(self) -> bool:
-        """Whether a connection that was made has ended."""
+        """Whether the rank is known to be gone."""
         try:
-            return self._socket is not None and self._socket.recv(1) == b""
+            return self._refused if self._socket is None else self._socket.recv(1) == b""
         except OSError as error:
             return not isinstance(error, BlockingIOError)
 

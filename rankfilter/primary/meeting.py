@@ -7,8 +7,7 @@ of its own, and believes only a plan that carries that token.
 
 import json
 import os
-import time
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from typing import Any
 
 from rankfilter.identity.current import current
@@ -19,70 +18,75 @@ from rankfilter.primary.waiting import TimedOut, wait
 MAX_LIFELINES = 32  # For each primary, and of each rank. The first rank to see a death tells the rest.
 
 
-@dataclass
 class Meeting:
-    """One rank's view. Members are numbered from 0, who is the leader."""
+    """One rank's view. Members are numbered from 0, who is the leader.
 
-    prefix: str
-    index: int
-    size: int
-    primary: int  # This member's.
-    primaries: dict[int, int]  # Each primary's global rank.
-    lifelines: dict[int, Lifeline]  # To the primaries that this member watches.
-    addresses: list[Address | None] = field(default_factory=list)  # Everyone's, known to the leader only.
-    calls: int = 0
+    For per="role" the members are the role's ranks, if the launcher counts them; otherwise all ranks.
+    """
 
+    def __init__(self, rank: int, world_size: int, wanted: int, per: str) -> None:
+        place = current()
+        me, (role_rank, role_size, _) = place.identity, place.positions["role"]
+        name, self.index, self.size = f"rankfilter/{per}/{wanted}", rank, world_size
+        if per == "role" and role_rank is not None and role_size is not None and role_rank < role_size < world_size:
+            name, self.index, self.size = f"{name}/{me.role}", role_rank, role_size
+        self.calls = self.cleaned = 0  # Counted even if a call times out, or later ones would pair up wrongly.
+        self.prefix = ""
+        self.primary = 0  # This member's.
+        self.primaries: dict[int, int] = {}  # Each primary's global rank.
+        self.lifelines: dict[int, Lifeline] = {}  # To the members that this one watches.
+        self.addresses: list[Address | None] = []  # Everyone's, known to the leader only.
+        self._store: Any = None
+        self._error: str | None = None
+        scope = {"job": "", "node": f"{me.node} {me.node_rank}", "role": me.role}[per]
+        self._steps = self._meet(name, {"rank": rank, "scope": scope}, wanted, per)
 
-def meet(store: Any, rank: int, world_size: int, wanted: int, per: str, deadline: float) -> Meeting:
-    """Returns once every member has come. For per="role" those are the role's ranks, if the launcher counts them."""
-    place = current()
-    me, (role_rank, role_size, _) = place.identity, place.positions["role"]
-    name, index, size = f"rankfilter/{per}/{wanted}", rank, world_size
-    if per == "role" and role_rank is not None and role_size is not None and role_rank < role_size < world_size:
-        name, index, size = f"{name}/{me.role}", role_rank, role_size
-    scope = {"job": "", "node": f"{me.node} {me.node_rank}", "role": me.role}[per]
-    token = os.urandom(8).hex()
-    card = json.dumps({"token": token, "rank": rank, "scope": scope, "address": own_address(_host_of(store))})
+    def attend(self, store: Any, deadline: float) -> None:
+        """Returns once every member has come. After a timeout, the next call takes up where this one stopped."""
+        self._store = store
+        if not wait(lambda: next(self._steps, True), "every rank to reach its first run_once", deadline):
+            raise TimedOut("run_once timed out: not every rank has called it yet, as each must")
+        if self._error or not self.primaries:
+            raise ValueError(self._error or "run_once cannot go on, since its first call was interrupted")
 
-    def until(done: Any) -> None:
-        start = time.monotonic()
-        if not wait(done, "every rank to reach its first run_once", deadline):
-            waited = time.monotonic() - start
-            raise TimedOut(f"run_once timed out after {waited:.0f} s: not every rank has called it, as each must")
+    def _meet(self, name: str, about: dict[str, Any], wanted: int, per: str) -> Iterator[bool]:
+        """Yields False whenever it has to wait."""
+        token = os.urandom(8).hex()
+        card = json.dumps({**about, "token": token, "address": own_address(self._store.host_name())})
+        if self.index == 0:
+            self._store.set(name, token)
+            keys = [f"{name}/{token}/card/{member}" for member in range(1, self.size)]
+            while not self._store.check(keys):
+                yield False
+            cards = [json.loads(text) for text in (card, *map(self._store.get, keys))]
+            self.addresses = [entry["address"] for entry in cards]
+            for member, plan in enumerate(_plans(cards, wanted, per)):
+                self._store.set(f"{name}/{token}/plan/{member}", json.dumps(plan))
 
-    cards: list[dict[str, Any]] = []
-    if index == 0:
-        store.set(name, token)
-        keys = [f"{name}/{token}/card/{member}" for member in range(1, size)]
-        until(lambda: store.check(keys))
-        cards = [json.loads(text) for text in (card, *map(store.get, keys))]
-        for member, plan in enumerate(_plans(cards, wanted, per)):
-            store.set(f"{name}/{token}/plan/{member}", json.dumps(plan))
+        while not self._store.check([name]):
+            yield False
+        while True:
+            if (offered := f"{name}/{self._store.get(name).decode()}") != self.prefix:
+                self.prefix = offered
+                self._store.set(f"{offered}/card/{self.index}", card)
+            key = f"{offered}/plan/{self.index}"
+            if self._store.check([key]) and (plan := json.loads(self._store.get(key)))["token"] == token:
+                break
+            yield False
 
-    prefix = ""
-
-    def has_plan() -> bool:
-        nonlocal plan, prefix
-        if not store.check([name]):
-            return False
-        if (offered := f"{name}/{store.get(name).decode()}") != prefix:
-            prefix = offered
-            store.set(f"{prefix}/card/{index}", card)
-        key = f"{prefix}/plan/{index}"
-        return bool(store.check([key])) and (plan := json.loads(store.get(key)))["token"] == token
-
-    until(has_plan)
-    # No primary starts before its watchers are connected: later, a refusal could as well be a firewall.
-    lifelines = {member: Lifeline(address) for member, address in plan.get("watch", ())}
-    store.delete_key(f"{prefix}/card/{index}")
-    store.delete_key(f"{prefix}/plan/{index}")
-    store.set(f"{prefix}/at/{index}", "0")
-    store.add(f"{prefix}/met", 1)
-    until(lambda: store.add(f"{prefix}/met", 0) == size)
-    if "error" in plan:
-        raise ValueError(plan["error"])
-    addresses = [entry["address"] for entry in cards]
-    return Meeting(prefix, index, size, plan["primary"], dict(plan["primaries"]), lifelines, addresses)
+        # No primary starts before its watchers are connected: later, a refusal could as well be a firewall.
+        self.lifelines = {member: Lifeline(address) for member, address in plan.get("watch", ())}
+        self._store.delete_key(f"{offered}/card/{self.index}")
+        self._store.delete_key(key)
+        self._store.set(f"{offered}/at/{self.index}", str(self.calls - 1))
+        self._store.add(f"{offered}/met", 1)
+        while self._store.add(f"{offered}/met", 0) < self.size:
+            yield False
+        self._error, self.primary, self.primaries = (
+            plan.get("error"),
+            plan.get("primary", 0),
+            dict(plan.get("primaries", ())),
+        )
 
 
 def _plans(cards: list[dict[str, Any]], wanted: int, per: str) -> list[dict[str, Any]]:
@@ -100,9 +104,3 @@ def _plans(cards: list[dict[str, Any]], wanted: int, per: str) -> list[dict[str,
             watch = [(other, cards[other]["address"]) for other in watched if other != member]
             plans[member] |= {"primary": primary, "primaries": ranks, "watch": watch}
     return plans
-
-
-def _host_of(store: Any) -> str:
-    while hasattr(store, "underlying_store"):
-        store = store.underlying_store
-    return str(getattr(store, "host", None) or "127.0.0.1")  # A FileStore has none.

@@ -1,33 +1,33 @@
 """`run_once`: the primary works, and the others wait for its result on the process group's Store."""
 
 import math
-import os
 import pickle
 import sys
 import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from typing import Any, TypeVar, cast
 
 from rankfilter.identity.current import current
-from rankfilter.identity.family import is_child
+from rankfilter.identity.family import forked_with_a_group
 from rankfilter.identity.ranks import check_scope
 from rankfilter.primary.choice import Rank, check_rank, refuse_unknown_child
 from rankfilter.primary.lifeline import Lifeline
-from rankfilter.primary.meeting import MAX_LIFELINES, Meeting, meet
+from rankfilter.primary.meeting import MAX_LIFELINES, Meeting
+from rankfilter.primary.store import Store, StoreLost
 from rankfilter.primary.waiting import PrimaryFailed, TimedOut, log, wait
 
 T = TypeVar("T")
 
 # How long to wait for a rank that hasn't made the call. One that is working in it may take any time.
 LATENESS = 1800.0
+_AFTER_A_FAILURE = 30.0  # An exception is not held back for longer.
 _CHUNK = 4 << 20  # The Store resets the connection on a value over 8 MiB.
 
-# By group, and without its Store: holding that would keep the Store's port in use after the group is destroyed.
-_meetings: "weakref.WeakKeyDictionary[Any, dict[tuple[int, int, str], Meeting]]" = weakref.WeakKeyDictionary()
+_meetings: "weakref.WeakKeyDictionary[Any, dict[tuple[int, str], Meeting]]" = weakref.WeakKeyDictionary()
 _thread = threading.local()
 
 
@@ -56,13 +56,14 @@ def run_once(function: Callable[[], T], *, rank: Rank = 0, per: str = "job", tim
         return function()
 
     deadline = time.monotonic() + (timeout or math.inf)
-    meetings, key = _meetings.setdefault(group, {}), (os.getpid(), wanted, per)
-    with _store_errors():
-        store = _store_of(group)
-        if key not in meetings:
-            limit = deadline if timeout else time.monotonic() + LATENESS
-            meetings[key] = meet(store, group.rank(), group.size(), wanted, per, limit)
-    return _Call(store, meetings[key], deadline, timeout).run(function)
+    meetings = _meetings.setdefault(group, {})
+    if (wanted, per) not in meetings:
+        meetings[wanted, per] = Meeting(group.rank(), group.size(), wanted, per)
+    meeting = meetings[wanted, per]
+    meeting.calls += 1
+    with closing(Store(group, deadline, lambda: 0 in meeting.lifelines and meeting.lifelines[0].is_cut())) as store:
+        meeting.attend(store, deadline if timeout else time.monotonic() + LATENESS)
+        return _Call(store, meeting, deadline, timeout).run(function)
 
 
 def _group(wanted: int) -> Any:
@@ -81,46 +82,33 @@ def _group(wanted: int) -> Any:
     size = 1 if group is None else group.size()
     if wanted >= size:
         raise ValueError(f"rank: there is no rank {wanted} in a job of {size}")
-    if size > 1 and me.source == "process_group" and is_child(me):
+    if size > 1 and forked_with_a_group():
         raise RuntimeError("run_once: this is a rank's forked child, such as a DataLoader worker; call it in the rank")
     return group if size > 1 else None
-
-
-def _store_of(group: Any) -> Any:
-    if hasattr(group, "get_group_store"):
-        return group.get_group_store()
-    return sys.modules["torch.distributed.distributed_c10d"]._get_default_store()  # Older versions of torch.
-
-
-@contextmanager
-def _store_errors() -> Iterator[None]:
-    try:
-        yield
-    except PrimaryFailed:
-        raise
-    except RuntimeError as error:  # All of torch's are.
-        raise PrimaryFailed("run_once lost the group's Store; its host, usually rank 0, has died or left") from error
 
 
 class _Call:
     """One call's keys: an answer from each primary, and a count of the members who are done with them."""
 
-    def __init__(self, store: Any, meeting: Meeting, deadline: float, timeout: float | None) -> None:
-        meeting.calls += 1
+    def __init__(self, store: Store, meeting: Meeting, deadline: float, timeout: float | None) -> None:
         self._store, self._meeting, self._deadline, self._timeout = store, meeting, deadline, timeout
         self._done = f"{meeting.prefix}/{meeting.calls}/done"
-        self._answers = {member: f"{meeting.prefix}/{meeting.calls}/answer/{member}" for member in meeting.primaries}
+        self._answers = self._answers_of(meeting.calls)
+
+    def _answers_of(self, call: int) -> dict[int, str]:
+        return {member: f"{self._meeting.prefix}/{call}/answer/{member}" for member in self._meeting.primaries}
 
     def run(self, function: Callable[[], T]) -> T:
         meeting = self._meeting
         try:
             result = self._work(function) if meeting.index == meeting.primary else self._receive()
             if len(meeting.primaries) > 1:  # Or a quick node would wait for a slow one in the next collective.
-                self._await(list(meeting.primaries))
+                with suppress(TimedOut):
+                    self._await(list(meeting.primaries))
         except BaseException as error:
-            self._leave(linger=not isinstance(error, TimedOut | KeyboardInterrupt))
+            self._leave(0 if isinstance(error, TimedOut | KeyboardInterrupt) else _AFTER_A_FAILURE)
             raise
-        self._leave(linger=True)
+        self._leave(self._timeout or LATENESS)
         return result
 
     def _work(self, function: Callable[[], T]) -> T:
@@ -131,13 +119,12 @@ class _Call:
             failure = "cannot pickle its result"
             answer = pickle.dumps((True, result), pickle.HIGHEST_PROTOCOL)
         except BaseException:
-            with suppress(RuntimeError):
+            with suppress(StoreLost):
                 self._send(pickle.dumps((False, f"the primary, rank {rank}, {failure}:\n{traceback.format_exc()}")))
             raise
         finally:
             _thread.working = False
-        with _store_errors():
-            self._send(answer)
+        self._send(answer)
         return result
 
     def _send(self, answer: bytes) -> None:
@@ -150,8 +137,7 @@ class _Call:
         primary = self._meeting.primary
         key, rank = self._answers[primary], self._meeting.primaries[primary]
         self._await([primary])
-        with _store_errors():
-            answer = b"".join(self._store.get(f"{key}/{number}") for number in range(int(self._store.get(key))))
+        answer = b"".join(self._store.get(f"{key}/{number}") for number in range(int(self._store.get(key))))
         if not answer:
             raise PrimaryFailed(f"the primary, rank {rank}, died or exited before it gave a result")
         try:
@@ -165,52 +151,52 @@ class _Call:
         return value
 
     def _await(self, primaries: list[int]) -> None:
-        keys = [self._answers[member] for member in primaries]
-        what = f"the primary, rank {self._meeting.primaries[primaries[0]]}," if len(keys) == 1 else "all primaries"
-        with _store_errors():
-            if not wait(lambda: self._store.check(keys), f"{what} in run_once", self._deadline, self._report_deaths):
-                raise TimedOut(f"run_once timed out after {self._timeout:g} s: {what} gave no result in that time")
+        keys, meeting = [self._answers[member] for member in primaries], self._meeting
+        what = f"the primary, rank {meeting.primaries[primaries[0]]}," if len(keys) == 1 else "all primaries"
+        aloud = meeting.index == (1 if 0 in meeting.primaries else 0)  # The waiters are quiet ranks; one speaks up.
+        if not wait(lambda: self._store.check(keys), f"{what} in run_once", self._deadline, self._report_deaths, aloud):
+            raise TimedOut(f"run_once timed out after {self._timeout:g} s: {what} gave no result in that time")
 
     def _report_deaths(self) -> None:
         for member, lifeline in self._meeting.lifelines.items():
-            if lifeline.is_cut():  # An answer of no chunks, unless it answered before it went.
+            if member in self._answers and lifeline.is_cut():  # An answer of no chunks, unless it has answered.
                 self._store.compare_set(self._answers[member], "", "0")
 
-    def _leave(self, linger: bool) -> None:
-        """The leader stays until all are done, since it may host the Store, and then deletes the call's keys."""
+    def _leave(self, patience: float) -> None:
+        """The leader stays until all are done, since it may host the Store, and then deletes the calls' keys."""
         store, meeting = self._store, self._meeting
-        with suppress(RuntimeError):  # The outcome is settled, and losing the Store now doesn't change it.
+        with suppress(StoreLost):  # The outcome is settled, and losing the Store now doesn't change it.
             store.set(f"{meeting.prefix}/at/{meeting.index}", str(meeting.calls))
             store.add(self._done, 1)
-            if meeting.index == 0 and linger and self._await_members():
-                for key in self._answers.values():
-                    for number in range(int(store.get(key)) if store.check([key]) else 0):
-                        store.delete_key(f"{key}/{number}")
-                    store.delete_key(key)
-                store.delete_key(self._done)
+            if meeting.index == 0 and patience and self._await_members(patience):
+                for call in range(meeting.cleaned + 1, meeting.calls + 1):
+                    for key in self._answers_of(call).values():
+                        for number in range(int(store.get(key)) if store.check([key]) else 0):
+                            store.delete_key(f"{key}/{number}")
+                        store.delete_key(key)
+                    store.delete_key(f"{meeting.prefix}/{call}/done")
+                meeting.cleaned = meeting.calls
 
-    def _await_members(self) -> bool:
+    def _await_members(self, patience: float) -> bool:
         store, meeting = self._store, self._meeting
-        lifelines: dict[int, Lifeline] = {}
-        all_gone = False
+        hopeless = False
 
         def late() -> list[int]:
             return [m for m in range(meeting.size) if int(store.get(f"{meeting.prefix}/at/{m}")) < meeting.calls]
 
         def look_for_deaths() -> None:
-            nonlocal all_gone
-            missing = late()[:MAX_LIFELINES]
-            lifelines.update({m: Lifeline(meeting.addresses[m]) for m in missing if m not in lifelines})
-            # Read again: one that finished and exited meanwhile is no death.
-            all_gone = (
-                bool(missing) and all(lifelines[m].refused or lifelines[m].is_cut() for m in missing) and bool(late())
-            )
+            nonlocal hopeless
+            missing, lifelines = late()[:MAX_LIFELINES], meeting.lifelines
+            for member in missing:
+                if member not in lifelines and len(lifelines) < 4 * MAX_LIFELINES:
+                    lifelines[member] = Lifeline(meeting.addresses[member])
+            hopeless = all(member in lifelines and lifelines[member].is_cut() for member in missing)
 
         def all_done() -> bool:
             return bool(store.add(self._done, 0) >= meeting.size)
 
-        deadline = time.monotonic() + (self._timeout or LATENESS)
-        wait(lambda: all_gone or all_done(), "the other ranks to take run_once's result", deadline, look_for_deaths)
-        if not (done := all_done()):
-            log.warning("run_once goes on, though %d ranks have died or not taken its result", len(late()))
-        return done
+        deadline = time.monotonic() + patience
+        wait(lambda: hopeless or all_done(), "the other ranks to take run_once's result", deadline, look_for_deaths)
+        if missing := [] if all_done() else late():
+            log.warning("run_once goes on without %d of its ranks, which died or did not take the result", len(missing))
+        return not missing

@@ -1,10 +1,12 @@
 """One experiment tracker for the job, and an inert stand-in on every other rank."""
 
+import functools
 import inspect
 from collections.abc import Callable, Collection, Generator, Iterator
 from typing import Any, NoReturn, TypeVar, cast
 
-from rankfilter.identity.current import whoami
+from rankfilter.identity import family, programs
+from rankfilter.identity.current import DEFAULT_ROLE, whoami
 from rankfilter.identity.ranks import check_scope
 from rankfilter.primary.choice import Rank, check_rank, is_primary, refuse_unknown_child
 
@@ -22,11 +24,15 @@ def tracker(factory: Callable[[], T], *, rank: Rank = 0, per: str = "job", roles
     if size is not None and wanted >= size:
         raise ValueError(f"rank: there is no rank {wanted} among {size}, so no tracker would be built")
     refuse_unknown_child("tracker")
-    if roles is None:
+    me = whoami()
+    family.claim()
+    if programs.is_multiprocessing_child() and family.is_child(me):  # A DataLoader worker that imports the script.
+        primary = False
+    elif roles is None or (me.role == DEFAULT_ROLE and (me.world_size or 1) == 1):  # Alone, it has every role.
         primary = is_primary(rank, per=per)
     else:
         scope = "role" if check_scope(per) == "job" else per
-        primary = whoami().role in ([roles] if isinstance(roles, str) else roles) and is_primary(rank, per=scope)
+        primary = me.role in ([roles] if isinstance(roles, str) else roles) and is_primary(rank, per=scope)
     return factory() if primary else cast(T, _STAND_IN)
 
 
@@ -42,7 +48,8 @@ class StandIn:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # As a decorator, such as `@mlflow.trace`, it must leave the function to run on this rank too.
-        return args[0] if len(args) == 1 and not kwargs and inspect.isfunction(args[0]) else self
+        wraps = len(args) == 1 and (inspect.isroutine(args[0]) or isinstance(args[0], functools.partial))
+        return args[0] if wraps else self
 
     def _itself(self, *args: object) -> "StandIn":
         return self

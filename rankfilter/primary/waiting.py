@@ -22,7 +22,9 @@ class TimedOut(PrimaryFailed, TimeoutError):
     """The timeout passed."""
 
 
-def wait(done: Callable[[], object], what: str, deadline: float, check: Callable[[], object] = tuple) -> bool:
+def wait(
+    done: Callable[[], object], what: str, deadline: float, check: Callable[[], object] = tuple, aloud: bool = False
+) -> bool:
     """Poll until `done()`; False if `deadline` (monotonic) comes first. In a longer wait, `check` runs now and then."""
     start = time.monotonic()
     next_check, next_line = _CHECK_EVERY, FIRST_LINE
@@ -36,6 +38,6 @@ def wait(done: Callable[[], object], what: str, deadline: float, check: Callable
             check()
         if waited >= next_line:
             next_line = waited + min(waited, LONGEST_SILENCE)
-            log.info("still waiting for %s, after %.0f s", what, waited)
+            log.info("still waiting for %s, after %.0f s", what, waited, extra={"all_ranks": aloud})
         time.sleep(min(0.2, 0.0001 + waited / 10))  # A wait grows by a tenth at most, and a long one is cheap.
     return True

@@ -51,7 +51,7 @@ def test_only_the_named_roles_build_a_tracker(options, builders):
 @pytest.mark.parametrize("rank", [0, "last"])
 def test_single_process_is_the_primary_of_everything(variables, per, rank):
     os.environ.update(variables)
-    assert is_primary(rank, per=per)
+    assert is_primary(rank, per=per) and tracker(lambda: True, rank=rank, per=per, roles=["trainer"])
     assert tracker(lambda: "real", rank=rank, per=per) == run_once(lambda: "real", rank=rank, per=per) == "real"
 
 

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.torch
 
 START = """
     import ctypes, datetime, json, logging, os, signal, sys, threading, time, torch, torch.distributed as dist
-    from rankfilter import PrimaryFailed, run_once
+    from rankfilter import RankFilter, run_once
     dist.init_process_group("gloo")
     rank = dist.get_rank()
 
@@ -21,8 +21,8 @@ START = """
         except Exception as error:
             return f"{type(error).__name__}: {error}"
 
-    def collective_works(group=None):
-        dist.all_reduce(total := torch.ones(1), group=group)
+    def collective_works():
+        dist.all_reduce(total := torch.ones(1))
         return total.item() == dist.get_world_size()
 
     def report(**facts):
@@ -52,8 +52,15 @@ def job(tmp_path_factory):
         from rankfilter.primary import waiting
         waiting.FIRST_LINE = 1
         logging.basicConfig(level="INFO", filename=f"rank{rank}.log")
-        impatient = dist.new_group(timeout=datetime.timedelta(seconds=3))
+        logging.root.addFilter(RankFilter())
         store = dist.distributed_c10d._get_default_store()
+
+        def impatiently(function):
+            dist.barrier()
+            dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=3))
+            found = [run_once(function), collective_works()]
+            dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=300))
+            return found
 
         def broken():
             raise KeyError("no such checkpoint")
@@ -68,7 +75,7 @@ def job(tmp_path_factory):
 
         facts = {
             "first": [outcome(lambda: rank, rank=wanted) for wanted in (0, 1, "last", 3)],
-            "slow": [run_once(hold_the_gil), collective_works(impatient)],
+            "slow": impatiently(hold_the_gil),
             "large": (lambda data: [len(data), hash(tuple(data[::999]))])(run_once(lambda: os.urandom(20 << 20))),
             "tensor": run_once(lambda: torch.arange(3) + rank).tolist(),
             "nested": run_once(lambda: run_once(lambda: rank + 5), rank=1),
@@ -76,6 +83,12 @@ def job(tmp_path_factory):
             "unpicklable": outcome(threading.Lock),
             "unloadable": outcome(OnlyHere) if rank else bool(run_once(OnlyHere)),
             "timeout": outcome(lambda: time.sleep(3), timeout=0.5),
+            "late": [
+                dist.barrier() or time.sleep(2 * (rank == 1)),
+                outcome(lambda: "A", per="node", timeout=1),
+                run_once(lambda: "B", per="node"),
+                run_once(lambda: "C", per="node"),
+            ],
         }
         dist.barrier()
         before = store.num_keys()
@@ -125,6 +138,10 @@ class TestOneJob:
         timed_out = "TimedOut: run_once timed out after 0.5 s: the primary, rank 0, gave no result in that time"
         assert job["timeout"] == [None, timed_out, timed_out]
 
+    def test_timeout_in_the_first_call_does_not_shift_the_later_ones(self, job):
+        assert [found[1].startswith("TimedOut") for found in job["late"]] == [True] * 3
+        assert [found[2:] for found in job["late"]] == [["B", "C"]] * 3
+
     def test_keys_do_not_pile_up(self, job):
         assert job["many"] == [10_000] * 3
         assert max(job["new keys"]) <= 0
@@ -142,7 +159,17 @@ def test_killed_primary_is_noticed_though_its_forked_child_lives_on(victim, comp
     """
     without_a_launcher(code, [-9 if rank == victim else 0 for rank in range(3)])
     for report in reports({0, 1, 2} - {victim}):
-        assert report["error"].startswith("PrimaryFailed: ") and complaint in report["error"]
+        assert report["error"].startswith(("PrimaryFailed: ", "StoreLost: ")) and complaint in report["error"]
+
+
+def test_timeout_holds_when_the_stores_host_freezes():
+    code = """
+        pid = run_once(os.getpid)
+        report(error=outcome(lambda: os.kill(pid, signal.SIGSTOP), timeout=1))
+        os.kill(pid, signal.SIGKILL), os._exit(0)
+    """
+    without_a_launcher(code, [-9, 0])
+    assert "the Store's host, usually rank 0, does not answer" in reports([1])[0]["error"]
 
 
 def test_killed_waiter_does_not_hold_the_primary_and_a_forked_child_is_refused():
@@ -158,7 +185,7 @@ def test_killed_waiter_does_not_hold_the_primary_and_a_forked_child_is_refused()
     """
     primary, _ = without_a_launcher(code, [0, -9])
     assert reports([0]) == [{"result": "done"}]
-    assert "1 ranks have died" in primary.stderr and "this is a rank's forked child" in primary.stdout
+    assert "without 1 of its ranks" in primary.stderr and "this is a rank's forked child" in primary.stdout
 
 
 def test_each_node_and_role_has_its_primary():

@@ -42,7 +42,17 @@ def test_ordinary_tracker_code_runs_and_nothing_is_kept(run):
 def test_it_swallows_neither_an_exception_nor_a_function_that_it_decorates(run):
     with pytest.raises(KeyError), run:
         raise KeyError
-    assert run.trace(lambda: 1)() == run.trace(name="x")(lambda: 1)() == 1
+    assert run.trace(lambda: 1)() == run.trace(name="x")(lambda: 1)() == run.trace("1".count, name="x")("1") == 1
+
+
+def test_spawned_worker_that_imports_the_script_builds_no_second_tracker():
+    code = """
+        import multiprocessing, rankfilter
+        rankfilter.tracker(lambda: print("built"))
+        if __name__ == "__main__":
+            multiprocessing.get_context("spawn").Process().start()
+    """
+    assert jobs.python(code, env={"RANK": 0, "WORLD_SIZE": 2}).stdout == "built\n"
 
 
 @pytest.mark.parametrize(
