@@ -14,6 +14,9 @@ EXCEPTION_FIELDS = ("exc_type", "exc_message", "exc_info")
 # A user's field whose name is taken is kept under this prefix.
 CLASH_PREFIX = "extra_"
 
+# In place of a rank file's own suffix, for the file of its Python stacks.
+STACKS_SUFFIX = ".stacks"
+
 # rankfilter's own records come from this logger name.
 OWN_LOGGER = "rankfilter"
 

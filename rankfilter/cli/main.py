@@ -1,13 +1,13 @@
 """Parses the command line, and turns bad input into one line and exit status 2."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
-from rankfilter.cli import doctor, run
-
-COMMANDS = {"run": run, "doctor": doctor}
+COMMANDS = ("run", "doctor", "merge", "why")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -17,7 +17,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         description="Logging for distributed training: say each line once, and lose no error.",
     )
     commands = parser.add_subparsers(dest="name", metavar="COMMAND", required=True)
-    for name, module in COMMANDS.items():
+    arguments = sys.argv[1:] if arguments is None else arguments
+    # Only the command in hand is imported, since `run` stands before every rank's start.
+    modules = {
+        name: import_module(f"rankfilter.cli.{name}")
+        for name in [n for n in COMMANDS if n in arguments[:1]] or COMMANDS
+    }
+    for name, module in modules.items():
         text = module.__doc__ or ""
         command = commands.add_parser(
             name,
@@ -28,8 +34,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         )
         module.add_arguments(command)
     args = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = int(COMMANDS[args.name].main(args))
+        status = int(modules[args.name].main(args))
         sys.stdout.flush()
     except ValueError as error:
         print(f"rankfilter {args.name}: {error}", file=sys.stderr)
@@ -37,4 +45,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # As under `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+    except KeyboardInterrupt:
+        return 130
     return status

@@ -29,8 +29,8 @@ class Start:
     def __init__(self) -> None:
         self._pid, self._created, self._seq = os.getpid(), time.time(), next_seq()
 
-    def record(self, origin: Origin) -> logging.LogRecord:
-        record = own_record(logging.INFO, "rank started", lifecycle="start", format=FORMAT)
+    def record(self, origin: Origin, stacks_at: int) -> logging.LogRecord:
+        record = own_record(logging.INFO, "rank started", lifecycle="start", format=FORMAT, stacks_at=stacks_at)
         record.created = self._created if self._pid == os.getpid() else _forked_at
         record.msecs = record.created % 1 * 1000
         setattr(record, STAMP, Stamp(origin=origin, seq=self._seq))

@@ -107,7 +107,7 @@ class RankFileHandler(Sink):
 
     def _note_start(self, origin: Origin) -> None:
         self._half_line = _ends_in_half_a_line(self._path)
-        record = self._start.record(origin)
+        record = self._start.record(origin, stacks.size_beside(self._path))
         try:
             self._write(record, self._line(record))
         except BaseException:

@@ -13,7 +13,8 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-SUFFIX = ".stacks"
+from rankfilter.schema import STACKS_SUFFIX
+
 # Before 3.14, reading the stack of a thread that is still running can crash the process.
 _ALL_THREADS = sys.version_info >= (3, 14)
 
@@ -23,10 +24,21 @@ _path = ""
 _has_crashes = False  # False if faulthandler writes crashes elsewhere, by the program's choice.
 
 
+def _beside(log_file: str) -> str:
+    return os.path.splitext(log_file)[0] + STACKS_SUFFIX
+
+
+def size_beside(log_file: str) -> int:
+    """How much earlier launches have left in the file of stacks."""
+    with suppress(OSError):
+        return os.path.getsize(_beside(log_file))
+    return 0
+
+
 def keep_beside(log_file: str) -> None:
-    """From now on, stacks go to the file of that name with SUFFIX."""
+    """From now on, stacks go to the file of that name with STACKS_SUFFIX."""
     global _fd, _has_crashes, _path
-    path = os.path.splitext(log_file)[0] + SUFFIX
+    path = _beside(log_file)
     if path == _path or not os.path.isfile(log_file):
         return
     with suppress(OSError):

@@ -1,0 +1,66 @@
+"""What the reading commands share on the way out: notes, a progress bar, and text that stays text."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from rankfilter.read.sources import Note, Source, opened
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
+_MAX_NOTES = 20
+
+
+def add_paths(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths", metavar="PATH", nargs="+", help="a log file, a folder of them, or - for standard input"
+    )
+
+
+def as_text(text: str) -> str:
+    """`text` with its control characters spelt out, and its later lines indented."""
+    if text.isprintable():
+        return text
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text).replace("\n", "\n    ")
+
+
+def wants_colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+@contextmanager
+def reading(args: argparse.Namespace, passes: int, bar: bool) -> Iterator[tuple[list[Source], Note]]:
+    """The input, and a function for notes on it. Those go to stderr at the end, each once."""
+    notes: dict[str, None] = {}
+    more = 0
+
+    def note(text: str) -> None:
+        nonlocal more
+        if len(notes) < _MAX_NOTES:
+            notes[text] = None
+        elif text not in notes:
+            more += 1
+
+    try:
+        with opened(args.paths, note) as sources, _progress(bar * passes * sum(s.size for s in sources)) as advance:
+            yield [replace(source, advance=advance) for source in sources], note
+    finally:
+        for text in [*notes, *(["and more of the kind"] if more else [])]:
+            print(f"rankfilter {args.name}: {as_text(text)}", file=sys.stderr)
+
+
+@contextmanager
+def _progress(total: int) -> Iterator[Callable[[int], object]]:
+    """A bar on stderr, if that is a terminal and there is much to read."""
+    if not sys.stderr.isatty() or total < 5_000_000:
+        yield int
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False, redirect_stderr=False) as bar:
+        task = bar.add_task("reading", total=total)
+        yield lambda size: bar.advance(task, size)

@@ -1,0 +1,102 @@
+"""Say which rank broke the job, and how.
+
+The exit status is 1 if the latest launch failed.
+
+examples:
+  rankfilter why logs/
+  kubectl logs --prefix --tail=-1 -l job-name=train | rankfilter why -
+"""
+
+import argparse
+import sys
+from typing import Any
+
+import orjson
+
+from rankfilter.cli import output
+from rankfilter.read.fates import Fate
+from rankfilter.read.launches import Launch, Launches
+from rankfilter.read.numbers import as_ranges
+from rankfilter.read.verdict import Verdict, judge
+
+_WIDTH, _TRACE_LINES, _NODES = 160, 8, 4
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    output.add_paths(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def main(args: argparse.Namespace) -> int:
+    with output.reading(args, passes=1, bar=True) as (sources, note):
+        launches = Launches(sources, note).all or [Launch(number=1)]
+        verdicts = [judge(launch, launches) for launch in launches]
+    reports = [_report(launch, verdict) for launch, verdict in zip(launches, verdicts, strict=True)]
+    if args.json:
+        sys.stdout.buffer.write(orjson.dumps({"launches": reports}, option=orjson.OPT_APPEND_NEWLINE))
+    else:
+        print("\n\n".join(_render(report, len(reports)) for report in reports))
+    return int(verdicts[-1].failed)
+
+
+def _ranks(fates: list[Fate]) -> list[int]:
+    return sorted(fate.rank for fate in fates if fate.rank is not None)
+
+
+def _report(launch: Launch, verdict: Verdict) -> dict[str, Any]:
+    first = next(iter(verdict.culprits), None)
+    return {
+        "launch": launch.number,
+        "started": launch.start or None,
+        "verdict": verdict.verdict,
+        "culprits": _ranks(verdict.culprits),
+        "victims": _ranks(verdict.victims),
+        "error": verdict.failure and verdict.failure.text,
+        "world_size": launch.world_size,
+        "traceback": (verdict.failure and verdict.failure.trace) or (first and first.stack) or None,
+        "last_lines": first.lines if first else [],
+        "nodes": _nodes(verdict.culprits),
+        "silent": _nodes(verdict.silent),
+        "evidence": verdict.evidence,
+    }
+
+
+def _nodes(fates: list[Fate]) -> list[dict[str, Any]]:
+    by_node: dict[str | None, list[Fate]] = {}
+    for fate in fates:
+        by_node.setdefault(fate.node, []).append(fate)
+    return [{"node": node, "ranks": _ranks(there)} for node, there in by_node.items()]
+
+
+def _where(nodes: list[dict[str, Any]]) -> str:
+    parts = [f"{as_ranges(n['ranks'])} on {n['node'] or 'an unknown node'}" for n in nodes[:_NODES]]
+    rest = [rank for node in nodes[_NODES:] for rank in node["ranks"]]
+    return "; ".join(parts + [f"{as_ranges(rest)} on {len(nodes) - _NODES} more nodes"] * bool(rest))
+
+
+def _render(report: dict[str, Any], count: int) -> str:
+    about = [f"launch {report['launch']} of {count}"] * (count > 1)
+    about += [f"{report['world_size']} ranks"] * bool(report["world_size"])
+    about += [f"started {(report['started'] or '')[:19].replace('T', ' ')} UTC"] * bool(report["started"])
+    trace = [line for line in (report["traceback"] or "").splitlines() if line.strip(" ^~")]
+    newest_first = "most recent call first" in (report["traceback"] or "")
+    sections = {
+        "culprits": [_where(report["nodes"])] * bool(report["nodes"]),
+        "error": (report["error"] or "").splitlines()[:3],
+        "where": trace[:_TRACE_LINES] if newest_first else trace[-_TRACE_LINES:],
+        "last lines": [line.partition("\n")[0] for line in report["last_lines"][-3:]],
+        "victims": [as_ranges(report["victims"])] * bool(report["victims"]),
+        "silent": [_where(report["silent"])] * (bool(report["silent"]) and report["silent"] != report["nodes"]),
+        "evidence": [line.partition("\n")[0] for line in report["evidence"]],
+    }
+    title = report["verdict"]
+    if output.wants_colour():
+        from rich.style import Style
+
+        title = Style(bold=True, color={"ok": "green", "unknown": "yellow"}.get(title, "red")).render(title)
+    lines = [f"{title}{' (' + ', '.join(about) + ')' if about else ''}"]
+    for name, texts in sections.items():
+        for number, text in enumerate(map(output.as_text, texts)):
+            text = text if len(text) <= _WIDTH else f"{text[: _WIDTH // 2]} ... {text[-_WIDTH // 2 :]}"
+            lines.append(f"  {name * (number == 0):<12}{text}")
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Reads a job's logs as one. Nothing here imports the writing side."""

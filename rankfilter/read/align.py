@@ -1,0 +1,33 @@
+"""Pairs one rank's occurrences of something with another's, when some may be missing."""
+
+from collections.abc import Sequence
+
+
+def by_time(times: Sequence[float], reference: Sequence[float]) -> Sequence[int]:
+    """For each of `times`, its position in `reference`, which is at least as long. The order is kept.
+
+    Only as many positions are passed over as are missing, so equal counts pair up whatever the clocks say.
+    Otherwise the clocks are taken to agree, unless that fits badly and an offset at either end fits much better.
+    """
+    if len(times) == len(reference) or not times:
+        return range(len(times))
+    best, least = _nearest(times, reference, 0.0)
+    if len(times) < 3 or least / len(times) < (reference[-1] - reference[0]) / len(reference) / 4:
+        return best
+    for offset in (times[0] - reference[0], times[-1] - reference[-1]):
+        positions, cost = _nearest(times, reference, offset)
+        if cost < least / 2:
+            best, least = positions, cost
+    return best
+
+
+def _nearest(times: Sequence[float], reference: Sequence[float], offset: float) -> tuple[list[int], float]:
+    positions, cost, position, spare = [], 0.0, 0, len(reference) - len(times)
+    for time in times:
+        time -= offset
+        while spare and abs(reference[position + 1] - time) < abs(reference[position] - time):
+            position, spare = position + 1, spare - 1
+        positions.append(position)
+        cost += abs(reference[position] - time)
+        position += 1
+    return positions, cost

@@ -1,0 +1,117 @@
+"""What an event says: in full as an object, or in a line for people."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from rankfilter.read.fold import Event
+from rankfilter.read.numbers import NUMBER, as_ranges, masked, spread
+from rankfilter.read.records import Row
+
+
+def as_object(event: Event) -> dict[str, Any]:
+    """Keeps every rank's text and fields."""
+    time, _, launch, rows, _ = event
+    alone = len(rows) == 1
+    rows = rows if alone else sorted(rows, key=_rank_order)
+    first = rows[0]
+    ranks = [first[4][0]] if alone else [row[4][0] for row in rows]
+    result: dict[str, Any] = {
+        "timestamp": time or None,
+        "level": first[1] or None,
+        "logger": first[2] or None,
+        "message": first[3],
+        "role": first[4][3] or "default",
+        "ranks": ranks,
+        "launch": launch.number,
+    }
+    if ranks[-1] is None:
+        result["ranks"] = [rank for rank in ranks if rank is not None]
+        result["unknown_ranks"] = [_place(row) for row in rows if row[4].rank is None]
+    if alone:
+        if first[6]:
+            result["fields"] = dict(first[6])
+        return result
+    messages, fields = [row[3] for row in rows], [row[6] for row in rows]
+    if messages.count(first[3]) < len(rows):
+        result["variants"] = _variants("message", messages, ranks)
+    if fields.count(first[6]) == len(rows):
+        if first[6]:
+            result["fields"] = dict(first[6])
+        return result
+    result["fields"], result["field_variants"] = {}, {}
+    for name, (values, holders) in _columns(fields, ranks).items():
+        if len(values) == len(rows) and values.count(values[0]) == len(rows):
+            result["fields"][name] = values[0]
+        else:
+            result["field_variants"][name] = _variants("value", values, holders)
+    return result
+
+
+def _rank_order(row: Row) -> float:
+    return float("inf") if row[4][0] is None else row[4][0]
+
+
+def _place(row: Row) -> str:
+    origin = row[4]
+    parts = [
+        origin.node,
+        origin.pid and f"pid {origin.pid}",
+        origin.local_rank is not None and f"local rank {origin.local_rank}",
+    ]
+    return " ".join(str(part) for part in parts if part)
+
+
+def _columns(fields: Sequence[Any], ranks: Sequence[Any]) -> dict[str, tuple[list[Any], list[Any]]]:
+    """By field: its values, and the ranks that have it."""
+    columns: dict[str, tuple[list[Any], list[Any]]] = {}
+    for own, rank in zip(fields, ranks, strict=True):
+        for name, value in own:
+            values, holders = columns.get(name) or columns.setdefault(name, ([], []))
+            values.append(value)
+            holders.append(rank)
+    return columns
+
+
+def _variants(name: str, values: Sequence[Any], ranks: Sequence[Any]) -> list[dict[str, Any]]:
+    variants: dict[object, dict[str, Any]] = {}
+    for value, rank in zip(values, ranks, strict=True):
+        key = value if type(value) in (str, float) else (repr(value),)
+        if key not in variants:
+            variants[key] = {name: value, "ranks": [] if rank is None else [rank]}
+        elif rank is not None:
+            variants[key]["ranks"].append(rank)
+    return list(variants.values())
+
+
+def summary(event: Event) -> tuple[str, str]:
+    """Who said it, and what: the text and fields with the spread of each value that differs, then any traceback."""
+    rows = sorted(event[3], key=_rank_order)
+    ranks = [row[4].rank for row in rows]
+    unknown = [_place(row) for row in rows if row[4].rank is None]
+    who = [as_ranges(rank for rank in ranks if rank is not None)] if len(unknown) < len(rows) else []
+    who += [f"{len(unknown)} unknown" if len(unknown) > 1 else f"? {unknown[0]}".strip()] if unknown else []
+    parts, below = [_folded([row[3] for row in rows], ranks)], []
+    for name, (values, holders) in _columns([row[6] for row in rows], ranks).items():
+        texts = [value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in values]
+        if name == "backlog" and isinstance(values[0], list):
+            parts.append(f"backlog=<{len(values[0])} records>")
+        elif name in ("exc_info", "stack_info"):
+            below.append(texts[0])
+        elif name == "exc_message":
+            below += [f"error text: {_folded(texts, holders)}"] * (len(set(texts)) > 1)
+        elif name != "exc_type" and (name, rows[0][2]) not in _BOOKKEEPING:
+            parts.append(f"{name}={spread(list(zip(holders, texts, strict=True)))}")
+    return ",".join(who), "\n".join([" ".join(parts), *below])
+
+
+_BOOKKEEPING = {(name, "rankfilter") for name in ("lifecycle", "format", "stacks_at")}
+
+
+def _folded(texts: list[str], ranks: Sequence[int | None]) -> str:
+    if texts.count(texts[0]) == len(texts) or len(set(map(masked, texts))) > 1:
+        return texts[0]
+    columns = zip(*map(NUMBER.findall, texts), strict=False)
+    return NUMBER.sub(
+        lambda match: spread(list(zip(ranks, next(columns, [match[0]] * len(ranks)), strict=True))), texts[0]
+    )

@@ -1,0 +1,200 @@
+"""Skims every file, and tells the launches apart: which process was which rank, in which start of the job."""
+
+import bisect
+import collections
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from rankfilter.read.align import by_time
+from rankfilter.read.exits import Exit, exits_in
+from rankfilter.read.reader import Reader
+from rankfilter.read.records import Origin, Record, Row, level_number, seconds
+from rankfilter.read.sources import Note, Source
+from rankfilter.schema import OWN_LOGGER
+
+_KEPT = 5
+_SLACK = 120.0  # Seconds around a launch in which a console's text is taken to be of that launch.
+
+
+@dataclass(eq=False)
+class Process:
+    """What one process, or one writer of plain text, left behind."""
+
+    origin: Origin
+    source: Source
+    first: str
+    last: str = ""
+    seq: int = -1
+    start: Record | None = None  # Its notes in a rank's file.
+    end: Record | None = None
+    errors: collections.deque[Record] = field(default_factory=lambda: collections.deque(maxlen=_KEPT))
+    tail: collections.deque[Record] = field(default_factory=lambda: collections.deque(maxlen=_KEPT))
+    exits: list[Exit] = field(default_factory=list)  # What it says of other processes, as a launcher does.
+
+
+@dataclass(eq=False)
+class Launch:
+    """One start of a job."""
+
+    ranks: dict[int, list[Process]] = field(default_factory=dict)  # Each rank's own process first.
+    others: list[Process] = field(default_factory=list)  # Of no known rank.
+    start: str = ""
+    number: int = 0
+
+    def processes(self) -> list[Process]:
+        return [*(process for processes in self.ranks.values() for process in processes), *self.others]
+
+    @property
+    def world_size(self) -> int | None:
+        return max((size for p in self.processes() if (size := p.origin.world_size)), default=None)
+
+
+class Launches:
+    """The launches in some files, oldest first."""
+
+    def __init__(self, sources: Iterable[Source], note: Note) -> None:
+        self._processes: dict[Origin, list[Process]] = collections.defaultdict(list)
+        for source in sources:
+            for rows in Reader(source, note).batches(1 << 20, skim=True):
+                for row in rows:
+                    self._add(Record(*row), source)
+        everyone = [process for processes in self._processes.values() for process in processes]
+        self._launch_of: dict[Process, Launch] = {}
+        self.all: list[Launch] = []
+        self._group_stamped([p for p in everyone if p.origin.text is None and p.origin.rank is not None])
+        self._stamped = sorted(self.all, key=lambda launch: launch.start)
+        self._group_text([p for p in everyone if p.origin.text is not None])
+        self._place_the_rest([p for p in everyone if p not in self._launch_of])
+        self.all.sort(key=lambda launch: launch.start)
+        for number, launch in enumerate(self.all, 1):
+            launch.number = number
+
+    def of(self, row: Row) -> tuple[Launch, bool]:
+        """The launch of a row, and whether that is the same for all rows of its origin."""
+        processes = self._processes.get(row[4])
+        if not processes:
+            return self._at(row[0]), False
+        process = next((p for p in reversed(processes) if p.first <= row[0]), processes[0])
+        return self._launch_of[process], len(processes) == 1
+
+    def _add(self, record: Record, source: Source) -> None:
+        known = self._processes[record.origin]
+        note = dict(record.fields).get("lifecycle") if record.logger == OWN_LOGGER else None
+        process = next((p for p in reversed(known) if p.first <= record.time), known[0] if known else None)
+        # In a container the pid is the same at each launch. Then a start note tells, or `seq` beginning again.
+        again = (
+            process
+            and record.time > process.last
+            and (note == "start" or record.seq < process.seq - 100 * (record.seq > 2))
+        )
+        if process is None or (again and (note == "start" or not process.start)):
+            known.append(process := Process(record.origin, source, record.time))
+        process.first = min(process.first or record.time, record.time)
+        if note == "start":
+            process.start, process.source = record, source
+        elif note == "end":
+            process.end = record
+        elif record.time >= process.last or record.origin.text:
+            process.tail.append(record)
+        if level_number(record.level) >= logging.ERROR and record not in process.errors:
+            process.errors.append(record)
+        if record.origin.rank is None or record.origin.text:
+            process.exits += exits_in(record, process.exits)
+        if record.time >= process.last:
+            process.last, process.seq = record.time, record.seq
+
+    def _group_stamped(self, processes: list[Process]) -> None:
+        jobs: dict[object, dict[tuple[int, str | None], list[Process]]] = {}
+        role_of: dict[object, str | None] = {}  # A process that changed its role keeps the first.
+        for process in sorted(processes, key=lambda p: (p.first, p.start is None)):
+            o = process.origin
+            role = role_of.setdefault((o.node, o.pid, o.rank), o.role)
+            jobs.setdefault((o.run_id, o.world_size), {}).setdefault((o.rank or 0, role), []).append(process)
+        for slots in jobs.values():
+            # Roles that count their ranks separately are separate jobs.
+            apart = len({rank for rank, _ in slots}) < len(slots)
+            for role in dict.fromkeys(role for _, role in slots) if apart else [None]:
+                self._group_lives({r: _lives(found) for (r, its), found in slots.items() if not apart or its == role})
+
+    def _group_lives(self, lives: dict[int, list[list[Process]]]) -> None:
+        """The rank with the most lives gives the launches, and the others' lives are matched to those."""
+        reference = max(lives.values(), key=lambda found: (len(found), -seconds(found[0][0].first)))
+        launches = [Launch(start=life[0].first) for life in reference]
+        starts = [seconds(launch.start) for launch in launches]
+        for rank, found in sorted(lives.items()):
+            times = [seconds(life[0].first) for life in found]
+            positions = by_time(times, starts)
+            if not found[0][0].start and len(found) < len(starts):  # On a console, it may first speak at the end.
+                positions = [max(0, bisect.bisect(starts, time + 1) - 1) for time in times]
+            for position, life in zip(positions, found, strict=True):
+                for process in life:
+                    self._join(process, launches[position], rank)
+        self.all += launches
+
+    def _group_text(self, processes: list[Process]) -> None:
+        families: dict[object, list[Process]] = collections.defaultdict(list)
+        for process in processes:
+            families[process.origin.text].append(process)
+        mixed = {process.source for process in self._launch_of}
+        spans = [(seconds(x.start), max(seconds(p.last) for p in x.processes())) for x in self._stamped]
+        made: list[Launch] = []
+        for family in families.values():
+            ranks = {process.origin.rank for process in family} - {None}
+            last = seconds(max(process.last for process in family))
+            during = any(first - _SLACK <= last <= final + _SLACK for first, final in spans)
+            if self._stamped and (during or not ranks or family[0].source in mixed):
+                continue  # It is the console of a launch that has records.
+            # Files with different ranks are one launch's; files with the same ranks are not.
+            launch = next((x for x in made if _fits(x, family, ranks)), None)
+            if launch is None:
+                made.append(launch := Launch(start=min((p.first for p in family if p.first), default="")))
+            for process in family:
+                self._join(process, launch, process.origin.rank)
+        if not all(launch.start for launch in made):  # Then only the order of the lines tells which is older.
+            for launch in made:
+                launch.start = ""
+        self.all += made
+
+    def _place_the_rest(self, processes: list[Process]) -> None:
+        alone = not self._stamped
+        for process in sorted(processes, key=lambda process: process.first):
+            if not self.all or (alone and process.start and self.all[-1].others[:1] and self.all[-1].others[0].start):
+                self.all.append(Launch(start=process.first))  # A program on its own, started again.
+            if process.origin.rank is None and process.exits and len(self._stamped) > 1:
+                for exit in process.exits:  # An agent outlives a restart.
+                    self._at(exit.time).others.append(Process(process.origin, process.source, exit.time, exits=[exit]))
+                process.exits = []
+            self._join(process, self.all[-1] if alone else self._at(process.last), process.origin.rank)
+
+    def _at(self, time: str) -> Launch:
+        launches = self._stamped or self.all
+        return next((x for x in reversed(launches) if x.start <= time or not time), launches[0])
+
+    def _join(self, process: Process, launch: Launch, rank: int | None) -> None:
+        self._launch_of[process] = launch
+        (launch.others if rank is None else launch.ranks.setdefault(rank, [])).append(process)
+
+
+def _fits(launch: Launch, family: list[Process], ranks: set[int | None]) -> bool:
+    name, number = family[0].origin.text or ("", 0)
+    theirs = {process.origin.text for process in launch.processes()}
+    if any(other and (other[1] != number or ("attempt_" in name and "attempt_" in other[0])) for other in theirs):
+        return False
+    return ranks.isdisjoint(launch.ranks)
+
+
+def _lives(processes: list[Process]) -> list[list[Process]]:
+    """One rank's processes, in order of time, as its lives: the rank's own process, and then its children."""
+    lives: list[list[Process]] = []
+    for process in processes:
+        owner = lives[-1][0] if lives else None
+        same = owner and (owner.origin.node, owner.origin.pid) == (process.origin.node, process.origin.pid)
+        if owner is None:
+            is_new = True
+        elif same and owner.origin != process.origin:
+            is_new = False
+        else:
+            is_new = bool(process.start) or (not owner.start and process.first > owner.last)
+        lives.append([process]) if is_new else lives[-1].append(process)
+    return lives

@@ -1,0 +1,67 @@
+"""Writes rank files by hand, for cases that a real job can't be made to give, and reads them with the commands."""
+
+import contextlib
+import datetime
+import io
+import json
+from pathlib import Path
+
+from rankfilter.cli.main import main
+
+import jobs
+
+START = 1767605400
+
+
+class Rank:
+    def __init__(self, rank, size=4, *, at=0.0, noted=True, path=None, **stamps):
+        self.path = Path(path or f"logs/default-{rank}.jsonl")
+        self.stamps = {"rank": rank, "local_rank": rank % 8, "world_size": size, "role": "default"}
+        self.stamps |= {"node": f"gpu-{rank // 8}", "pid": 1000 + rank, "run_id": None, **stamps}
+        self.time, self.seq, self.noted = START + at, 0, noted
+        self.path.parent.mkdir(exist_ok=True)
+        if noted:
+            self.say("rank started", logger="rankfilter", lifecycle="start")
+
+    def say(self, message, level="INFO", logger="train", after=1.0, **fields):
+        self.time, self.seq = self.time + after, self.seq + 1
+        stamp = datetime.datetime.fromtimestamp(self.time, datetime.timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        record = {"timestamp": stamp, "level": level, "logger": logger, "message": message, **self.stamps}
+        with self.path.open("a") as file:
+            print(json.dumps({**record, "seq": self.seq, "dedup_key": "0-1", **fields}), file=file)
+        return self
+
+    def end(self):
+        return self.say("rank ended", logger="rankfilter", lifecycle="end", outcome="exit")
+
+    def crash(self, text, after=1.0):
+        kind, _, message = text.partition(": ")
+        exception = {"exc_type": kind, "exc_message": message, "exc_info": f"Traceback ...\n{text}"}
+        self.say(f"uncaught {text}", "CRITICAL", "py.exceptions", after, **exception)
+        if self.noted:
+            self.say("rank ended", logger="rankfilter", lifecycle="end", outcome="exception", cause=text)
+
+
+def command(*arguments, status=0):
+    """The command's stdout and stderr."""
+    out, err = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        assert main(list(map(str, arguments))) == status or status is None
+    return out.buffer.getvalue().decode(), err.getvalue()
+
+
+def merged(*arguments):
+    events = jobs.records(command("merge", "--json", *arguments or ["logs"])[0])
+    return [event for event in events if event["logger"] != "rankfilter"]
+
+
+def said(*arguments):
+    return [(event["message"], event["ranks"]) for event in merged(*arguments)]
+
+
+def launches(*paths):
+    return jobs.strict(command("why", "--json", *paths or ["logs"], status=None)[0])["launches"]
+
+
+def verdicts(*paths):
+    return [(launch["verdict"], launch["culprits"]) for launch in launches(*paths)]

@@ -1,0 +1,207 @@
+import gzip
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rankfilter.read import sources
+
+import jobs
+from logs import Rank, command, merged, said, verdicts
+
+TIME = "2026-01-05T09:30:00.123456789Z"
+BOTH = [("hello", [0, 1]), ("bye", [0, 1])]
+
+
+def write(text, name="job.log"):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return name
+
+
+def lines(prefix, ranks=(0, 1)):
+    return "".join(f"{prefix.format(rank)}{text}\n" for text in ("hello", "bye") for rank in ranks)
+
+
+WRAPPERS = {
+    "bare": lambda line: line + "\n",
+    "colours": lambda line: f"\x1b[32m{line}\x1b[0m\r\n",
+    "kubectl": lambda line: f"[pod/job-0/main] {line}\n",
+    "ray": lambda line: f"\x1b[36m(Worker pid=1609, ip=127.0.0.1)\x1b[0m {line}\n",
+    "cri": lambda line: f"{TIME} stdout P {line[:5]}\n{TIME} stdout F {line[5:]}\n",
+    "docker": lambda line: "".join(
+        json.dumps({"log": piece, "stream": "stderr", "time": TIME}) + "\n" for piece in (line[:5], line[5:] + "\n")
+    ),
+    "logcli": lambda line: json.dumps({"labels": {"app": "job"}, "line": line, "timestamp": TIME}) + "\n",
+}
+PREFIXES = [
+    *("[rank{0}]: ", "[default{0}]:", "  {0}: ", "[1,{0}]<stdout>:", "[1,{0}]<stdout>: ", "[{0}] ", "[{0}]<stderr>:"),
+    *(
+        "[1,mpirank:{0},algo-2]<stdout>:",
+        "0: [default{0}]:[rank{0}]: ",
+        "[rank{0}]:[W318 14:38:18.835915381 U.hpp:112] ",
+    ),
+]
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("prefix", PREFIXES)
+def test_every_prefix_gives_the_rank_inside_every_wrapper(prefix, wrapper):
+    assert said(write("".join(map(WRAPPERS[wrapper], lines(prefix).splitlines())))) == BOTH
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_our_json_reads_inside_every_wrapper(wrapper):
+    for rank in range(2):
+        Rank(rank, 2, noted=False, path="raw").say("hello").say("bye")
+    assert (
+        said(write("".join(WRAPPERS[wrapper](f"[default0]:{line}") for line in Path("raw").read_text().splitlines())))
+        == BOTH
+    )
+
+
+def test_local_ranks_become_global_where_the_log_tells_how():
+    assert said(write(lines("0: [default{0}]:") + lines("1: [default{0}]:") + "1: the agent\n")) == [
+        *(("hello", [0, 1, 2, 3]), ("bye", [0, 1, 2, 3]), ("the agent", []))
+    ]
+    assert said(write(lines("[default{0}]:") + "[default1]:[rank9]: hint\n"))[0] == ("hello", [8, 9])
+    [event, *_] = merged(write(lines("[pod/a/c] [default{0}]:") + lines("[pod/b/c] [default{0}]:")))
+    assert (event["ranks"], event["unknown_ranks"][0]) == ([], "pod/a/c local rank 0")
+
+
+def test_torchruns_folders_are_launches_of_local_ranks():
+    for attempt in range(2):
+        for rank in range(2):
+            write("hello\n", f"logs/run/attempt_{attempt}/{rank}/stdout.log")
+            write("bye\n", f"logs/run/attempt_{attempt}/{rank}/stderr.log")
+    assert sorted((e["launch"], e["message"], e["ranks"]) for e in merged()) == [
+        (launch, text, [0, 1]) for launch in (1, 2) for text in ("bye", "hello")
+    ]
+
+
+@pytest.mark.parametrize(
+    "text", ["1: first\n2: second\n", "[1] first\n[2] second\n", 'a\na\n0: b\n{not json\n{"a": 1}\n']
+)
+def test_ordinary_output_is_shown_whole_and_without_a_rank(text):
+    assert said(write(text)) == [(line, []) for line in text.splitlines()]
+
+
+def test_interleaved_tracebacks_are_put_back_together():
+    def traceback(rank, error):
+        chain = ["Traceback (most recent call last):", '  File "a.py", line 1', "KeyError: 1", ""]
+        chain += ["During handling of the above exception, another exception occurred:", ""]
+        chain += ["Traceback (most recent call last):", '  File "b.py", line 2', error, "second line"]
+        return [f"[rank{rank}]: {line}" if line else "" for line in chain]
+
+    pairs = zip(traceback(0, "RuntimeError: Connection closed by peer"), traceback(1, "a.b.Bad: x"), strict=True)
+    name = write("".join(f"{one}\n{other}\n" for one, other in pairs))
+    _, second = merged(name)
+    assert (second["ranks"], second["message"], second["fields"]["exc_message"]) == ([1], "Bad: x", "x\nsecond line")
+    assert second["fields"]["exc_info"].count("File") == 2
+    assert verdicts(name) == [("error", [1])]
+
+
+@pytest.mark.parametrize("formatter", ["JsonFormatter(preset='ecs')", "JsonFormatter(preset='gcp')", "TextFormatter()"])
+def test_every_format_of_ours_reads(formatter):
+    code = f"""
+        import logging, rankfilter
+        handler = rankfilter.RankFileHandler("logs/{{rank}}.log")
+        handler.setFormatter(rankfilter.{formatter})
+        logging.basicConfig(handlers=[handler])
+        try: 1 / 0
+        except Exception: logging.getLogger("job").exception("failed")
+    """
+    for rank in range(2):
+        jobs.python(code, env={"RANK": rank, "WORLD_SIZE": 2})
+    [event] = merged()
+    assert [event[name] for name in ("level", "logger", "message", "ranks")] == ["ERROR", "job", "failed", [0, 1]]
+    assert (sorted(event["fields"]), event["fields"]["exc_type"]) == (
+        ["exc_info", "exc_message", "exc_type"],
+        "ZeroDivisionError",
+    )
+
+
+def test_sample_of_format_1_opens_whole():
+    sample = jobs.ROOT / "tests/samples/format-1.jsonl"
+    assert jobs.messages(command("merge", "--json", sample)[0]) == jobs.messages(jobs.read(sample, notes=True))
+    assert verdicts(sample) == [("error", [1])]
+
+
+BAR = b"\r  0%|          | 0/2 [00:00<?, ?it/s]\r100%|##########| 2/2 [00:01<00:00,  1.50it/s]"
+AS_PEOPLE_HAVE_IT = {
+    "crlf": lambda data: data.replace(b"\n", b"\r\n"),
+    "bom": lambda data: b"\xef\xbb\xbf" + data,
+    "utf-16": lambda data: data.decode().replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 without a bom": lambda data: data.decode().encode("utf-16-le"),
+    "blank lines": lambda data: b"\n" + data.replace(b"\n", b"\n \n"),
+    "no last newline": lambda data: data.rstrip(),
+    "gzip": gzip.compress,
+    "bar drawn over": lambda data: BAR + b"\r" + data,
+    "bar left open": lambda data: BAR + data,
+    "zeros after a crash": lambda data: data + bytes(100),
+}
+
+
+@pytest.mark.parametrize("change", AS_PEOPLE_HAVE_IT)
+@pytest.mark.parametrize("kind", ["json", "text"])
+def test_file_as_people_have_it_reads_as_the_clean_one(kind, change):
+    for rank in range(2):
+        Rank(rank, 2, noted=False, path="raw").say("hello").say("bye")
+    clean = Path("raw").read_bytes() if kind == "json" else lines("[rank{0}]: ").encode()
+    assert merged(write(AS_PEOPLE_HAVE_IT[change](clean))) == merged(write(clean, "clean"))
+
+
+def test_what_is_passed_over_is_reported_and_the_rest_is_read(monkeypatch):
+    monkeypatch.setattr(sources, "MAX_LINE_BYTES", 2_000_000)
+    good = Rank(0, noted=False, path="raw").say("caf?").path.read_bytes()
+    deep = good.replace(b"}", b', "x": ' + b"[" * 100_000 + b"]" * 100_000 + b"}")
+    write(b"x" * 3_000_000 + b"\n" + deep + good.replace(b"?", b"\xe9") + good[:70], "logs/a.jsonl")
+    write(gzip.compress(b"whole\n")[:-6], "logs/b.gz"), write(bytes(range(256)) * 9, "logs/c.pt"), write("", "logs/d")
+    out, err = command("merge", "--json", "logs")
+    assert sorted(jobs.messages(out)) == ["caf\ufffd", "whole"]
+    for text in (
+        "3,000,001 bytes",
+        "nested over 200",
+        "record that is cut short",
+        "b.gz: the gzip",
+        "c.pt: passed over",
+    ):
+        assert err.count(text) == 1
+
+
+def test_standard_input_and_unreadable_paths():
+    with open(write(gzip.compress(lines("[rank{0}]: ").encode())), "rb") as file:
+        assert jobs.run(*jobs.RANKFILTER, "merge", "-", stdin=file).stdout == "[0-1] hello\n[0-1] bye\n"
+    Path("empty").mkdir()
+    assert "absent: cannot read it" in command("merge", "absent", status=2)[1]
+    assert "no log files in this folder" in command("why", "empty", status=2)[1]
+    assert (said(write("")), verdicts("job.log")) == ([], [("unknown", [])])
+
+
+VALUES = st.sampled_from([None, True, -1, 2, 10**30, 1.5, "", "x", "start", "end", "ERROR", "rankfilter", TIME, [], {}])
+OBJECTS = st.dictionaries(
+    st.sampled_from([*jobs.STAMPS, "lifecycle", "step", "exc_type", "exc_info", "backlog", "log"]), VALUES
+)
+PIECES = [
+    *(prefix.format(1) for prefix in PREFIXES),
+    "Traceback (most recent call last):",
+    "  x",
+    "E: 1",
+    "\r",
+    "{",
+    TIME,
+]
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(
+        OBJECTS.map(lambda data: json.dumps({"message": "m", **data}))
+        | st.lists(st.sampled_from(PIECES) | st.text()).map("".join)
+    )
+)
+def test_no_input_crashes_a_command(found):
+    name = write("\n".join(found))
+    command("merge", name), merged(name), command("why", name, status=None)

@@ -1,0 +1,158 @@
+import os
+import pty
+import random
+import resource
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from rankfilter.read import fold
+
+import jobs
+from logs import Rank, command, merged, said
+
+ALL = [0, 1, 2, 3]
+
+
+def ranks(count=4, skew=0.001, **options):
+    return [Rank(rank, count, at=rank * skew, **options) for rank in range(count)]
+
+
+@pytest.mark.parametrize("flags", [[], ["--exact"]])
+@pytest.mark.parametrize("skew", [0.001, 500])
+def test_line_that_each_rank_logs_100_times_shows_100_times(flags, skew):
+    for rank in ranks(skew=skew):
+        for _ in range(100):
+            rank.say("again")
+    assert said(*flags, "logs") == [("again", ALL)] * 100
+
+
+def test_numbers_fold_and_keep_every_value_but_words_never_do():
+    for number, rank in enumerate(ranks(8)):
+        rank.say(
+            f"loss={'nan' if number == 3 else f'0.5{number}'} on {number}", lr=0.1, tokens=9000 if number == 6 else 2
+        )
+        rank.say("save failed" if number == 6 else "save succeeded")
+    loss, *others = merged()
+    assert (loss["ranks"], len(loss["variants"]), loss["fields"]) == (list(range(8)), 8, {"lr": 0.1})
+    assert loss["variants"][3] == {"message": "loss=nan on 3", "ranks": [3]}
+    assert loss["field_variants"] == {
+        "tokens": [{"value": 2, "ranks": [0, 1, 2, 3, 4, 5, 7]}, {"value": 9000, "ranks": [6]}]
+    }
+    text = command("merge", "logs")[0]
+    assert "[0-7] INFO train: loss=<0.50..0.57; nan on rank 3> on <rank> lr=0.1 tokens=<2; 9000 on rank 6>\n" in text
+    assert (len(others), "[0-5,7] INFO train: save succeeded" in text) == (2, True)
+    assert len(merged("--exact", "logs")) == 10
+
+
+def test_one_ranks_different_exception_is_not_hidden():
+    for number, rank in enumerate(ranks()):
+        error = {"exc_type": "RuntimeError", "exc_message": "out of memory" if number == 2 else f"peer {number} left"}
+        rank.say("step failed", "ERROR", **error, exc_info="Traceback")
+    assert said() == [("step failed", [0, 1, 3]), ("step failed", [2])]
+
+
+@pytest.mark.parametrize("window", [60_000, 200], ids=["one window", "many windows"])
+@pytest.mark.parametrize("skipped", [0, 10, 299])
+@pytest.mark.parametrize(("clue", "skew"), [("field", 3), ("text", 3), ("time", 0.001), ("same text", 0.001)])
+def test_rank_that_skips_a_line_does_not_shift_the_rest(monkeypatch, clue, skew, skipped, window):
+    monkeypatch.setattr(fold, "WINDOW", window)
+    monkeypatch.setattr(fold, "_WINDOW_BYTES", window * 300)
+    for number, rank in enumerate(ranks(skew=skew)):
+        for step in range(300):
+            text = "tick" if clue == "same text" else f"{f'Step {step} | ' * (clue == 'text')}Time {step}.{number}s"
+            if (number, step) == (2, skipped):
+                rank.time += 1
+            else:
+                rank.say(text, **({"step": step} if clue == "field" else {}))
+    assert [found for _, found in said()] == [[0, 1, 3] if step == skipped else ALL for step in range(300)]
+
+
+@pytest.mark.parametrize("flags", [[], ["--exact"]])
+def test_every_record_is_in_exactly_one_event_in_time_order(monkeypatch, flags):
+    monkeypatch.setattr(fold, "WINDOW", 100)
+    monkeypatch.setattr(fold, "_WINDOW_BYTES", 30_000)
+    chance, written = random.Random(0), []
+    for number, rank in enumerate(ranks(noted=False)):
+        for _ in range(300):
+            written.append((chance.choice(["a", "b {}", "c {} d {}"]).format(*chance.choices(range(9), k=2)), number))
+            rank.say(written[-1][0], after=chance.random())
+    events = merged(*flags, "logs")
+    read = [(v["message"], rank) for event in events for v in event.get("variants", [event]) for rank in v["ranks"]]
+    assert sorted(read) == sorted(written)
+    assert [event["timestamp"] for event in events] == sorted(event["timestamp"] for event in events)
+
+
+def test_launches_and_roles_never_fold_and_a_console_beside_the_files_doubles_nothing():
+    for launch in range(2):
+        for rank in range(4):
+            Rank(rank, at=100 * launch, role="ab"[rank // 2]).say("hello").end()  # The same pids, as in a container.
+    Path("console").write_text("banner\n" + Path("logs/default-0.jsonl").read_text())
+    events = [(event["launch"], event["role"], event["ranks"]) for event in merged("logs", "console") if event["ranks"]]
+    assert sorted(events) == [(1, "a", [0, 1]), (1, "b", [2, 3]), (2, "a", [0, 1]), (2, "b", [2, 3])]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--rank", "1,last", "--grep", "^one"], [("one 1", [1, 3])]),
+        (["--role", "b", "--level", "warning"], [("two", [2, 3])]),
+        (["--logger", "data"], [("three", [0, 1]), ("three", [2, 3])]),
+        (
+            ["--since", "2026-01-05T09:30:03", "--until", "2026-01-05 10:30:03.5+01:00", "--role", "a"],
+            [("two", [0, 1])],
+        ),
+        (["--grep", "path=/a", "--role", "a"], [("three", [0, 1])]),
+    ],
+)
+def test_selection(flags, expected):
+    for number in range(4):
+        rank = Rank(number, role="default" if "--rank" in flags else "ab"[number // 2])
+        rank.say(f"one {number}").say("two", "WARNING", "database").say("three", "INFO", "data.x", path="/a")
+    assert said(*flags, "logs") == expected
+
+
+@pytest.mark.parametrize("flag", ["--rank", "--level", "--since", "--until", "--grep"])
+def test_bad_selection_is_refused_by_name(flag):
+    assert command("merge", flag, "(", "logs", status=2)[1].startswith(f"rankfilter merge: {flag}: ")
+
+
+@pytest.mark.parametrize(("env", "coloured"), [({}, True), ({"NO_COLOR": 1}, False)])
+def test_colour_is_for_a_terminal_only_and_a_logs_own_codes_stay_text(env, coloured):
+    Rank(0, noted=False).say("[bold]a[/] \x1b[2J\nforged", "ERROR")
+    expected = "[0] ERROR train: [bold]a[/] \\x1b[2J\n    forged"
+    assert command("merge", "logs")[0].endswith(expected + "\n")
+    reader, terminal = pty.openpty()
+    jobs.run(*jobs.RANKFILTER, "merge", "logs", stdout=terminal, env={"TERM": "xterm", **env})
+    shown = os.read(reader, 1000).decode().replace("\r", "")
+    os.close(reader), os.close(terminal)
+    assert (expected in shown, "\x1b[31m" in shown) == (True, coloured)
+
+
+def test_progress_bar_is_for_a_terminal_only():
+    Rank(0, noted=False).say("x" * 6_000_000)
+    assert jobs.run(*jobs.RANKFILTER, "why", "logs").stderr == ""
+    reader, terminal = pty.openpty()
+    jobs.run(*jobs.RANKFILTER, "why", "logs", stderr=terminal, env={"TERM": "xterm"})
+    assert b"reading" in os.read(reader, 4000)
+    os.close(reader), os.close(terminal)
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_it_is_quiet_under_head(flags):
+    Path("long").write_text("line\n" * 50_000)
+    with jobs.started(*jobs.RANKFILTER, "merge", *flags, "long") as process:
+        assert b"line" in subprocess.check_output(["head", "-1"], stdin=process.stdout)
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def test_4096_files_need_no_more_than_1024_descriptors():
+    def limit():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+
+    for rank in ranks(4096):
+        rank.say("hello").end()
+    assert "[0-4095] INFO train: hello" in jobs.run(*jobs.RANKFILTER, "merge", "logs", preexec_fn=limit).stdout
+    assert jobs.run(*jobs.RANKFILTER, "why", "logs", preexec_fn=limit).stdout.startswith("ok (4096 ranks")

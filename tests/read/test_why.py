@@ -1,0 +1,115 @@
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import jobs
+from logs import START, Rank, command, launches, verdicts
+
+CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.1]:4242"
+TIMED_OUT = "DistBackendError: Watchdog caught collective operation timeout"
+
+
+@pytest.mark.parametrize("cause", ["OutOfMemoryError: CUDA", "ConnectionResetError: Connection reset by peer"])
+def test_cause_beats_echoes_though_its_clock_is_late(cause):
+    for rank in range(4):
+        Rank(rank, at=90 * (rank == 2)).crash(cause if rank == 2 else CLOSED)
+    [launch] = launches()
+    assert [launch[key] for key in ("verdict", "culprits", "victims", "error", "world_size")] == [
+        *("error", [2], [0, 1, 3], cause, 4)
+    ]
+
+
+def test_of_two_causes_the_earlier_is_the_culprit():
+    Rank(0, 2).crash("KeyError: late", after=5)
+    Rank(1, 2).crash("ValueError: early")
+    [launch] = launches()
+    assert (launch["culprits"], "KeyError: late" in launch["evidence"][1]) == ([1], True)
+
+
+def test_silent_node_among_1000_ranks_is_named_on_one_screen():
+    for number in range(1000):
+        rank = Rank(number, 1000).say("step 1")
+        if number // 8 != 7:
+            rank.crash(CLOSED if number % 2 else TIMED_OUT)
+        Path(f"logs/default-{number}.stacks").touch()
+    text = command("why", "logs", status=1)[0]
+    assert text.startswith("vanished (1000 ranks")
+    assert "culprits    56-63 on gpu-7\n" in text and "victims     0-55,64-999\n" in text
+    assert len(text.splitlines()) <= 24 and max(map(len, text.splitlines())) <= 180
+
+
+def test_rank_that_never_wrote_a_line_has_vanished():
+    for rank in (0, 1, 3):
+        Rank(rank).crash(TIMED_OUT)
+    assert verdicts() == [("vanished", [2])]
+
+
+def test_error_that_was_survived_is_no_failure_and_no_cause():
+    for number in range(4):
+        Rank(number).say("step failed", "ERROR", exc_type="OSError", exc_message="x").end()
+    for number in range(4):
+        rank = Rank(number, at=100, pid=number + 1).say("step 1")
+        if number == 1:
+            rank.say("step failed", "ERROR", exc_type="OSError", exc_message="x").say("step 2")
+        if number != 3:
+            rank.crash(CLOSED)
+    assert verdicts() == [("ok", []), ("vanished", [3])]
+
+
+def test_job_that_is_still_running_has_not_vanished():
+    name = jobs.script(jobs.SET_UP, "print(flush=True), input()")
+    jobs.python(jobs.SET_UP, env={"RANK": 0, "WORLD_SIZE": 2})
+    jobs.script(jobs.SET_UP, "print(flush=True), input()")
+    with jobs.started(sys.executable, name, stdin=-1, env={"RANK": 1, "WORLD_SIZE": 2}) as process:
+        process.stdout.readline()
+        assert "rank 1: still running" in command("why", "logs")[0]
+        process.kill(), process.wait()
+    assert verdicts() == [("vanished", [1])]
+
+
+@pytest.mark.parametrize(("age", "expected"), [(10, ("unknown", [])), (3600, ("vanished", [1]))])
+def test_rank_on_another_machine_gets_some_minutes_to_end(age, expected):
+    Rank(0, 2, at=time.time() - START - age).end()
+    Rank(1, 2, at=time.time() - START - age)
+    assert verdicts() == [expected]
+
+
+def test_quiet_ranks_silence_on_a_console_is_no_evidence():
+    first = Rank(0, noted=False, path="console").say("the words failed and error")
+    assert "per-rank files" in command("why", "console")[0]
+    first.crash(CLOSED)
+    assert (verdicts("console"), command("why", "console", status=1)[1]) == ([("unknown", [])], "")
+    Rank(3, noted=False, path="console").crash("ValueError: x")
+    assert verdicts("console") == [("error", [3])]
+
+
+def test_launches_on_one_console_are_told_apart():
+    for launch in range(3):
+        first = Rank(0, at=100 * launch, noted=False, path="console", pid=launch + 1).say("step", after=0)
+        if launch != 1:
+            Rank(launch + 1, at=100 * launch + 90, noted=False, path="console", pid=launch + 10).crash("ValueError: x")
+        first.say("step", after=95)
+    assert verdicts("console") == [("error", [1]), ("unknown", []), ("error", [3])]
+
+
+def test_single_process_has_a_verdict_for_each_start():
+    jobs.python(jobs.SET_UP, "log.info('hello'); 1 / 0", status=1)
+    jobs.python(jobs.SET_UP, "log.info('hello')")
+    assert [(launch["verdict"], launch["error"]) for launch in launches()] == [
+        *(("error", "ZeroDivisionError: division by zero"), ("ok", None))
+    ]
+
+
+@pytest.mark.parametrize(
+    "report",
+    [
+        "srun: error: gpu-7: task 1: Killed",
+        "mpirun noticed that process rank 1 with PID 0 on node gpu-7 exited on signal 9 (Killed).",
+    ],
+)
+def test_launchers_word_counts(report):
+    Path("out").write_text(f"[rank0]: hello\n[rank1]: hello\n{report}\n")
+    [launch] = launches("out")
+    assert (launch["verdict"], launch["evidence"]) == ("vanished", ["rank 1 was killed by SIGKILL"])
