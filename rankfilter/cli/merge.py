@@ -96,7 +96,7 @@ def _event_test(args: argparse.Namespace) -> Callable[[Event], bool] | None:
         raise ValueError(f"--grep: {args.grep!r} is not a regular expression: {error}") from None
 
     def wanted(event: Event) -> bool:
-        if (since and event[0] < since) or (until and (event[0] > until or not event[0])):
+        if (since and max(row[0] for row in event[3]) < since) or (until and (event[0] > until or not event[0])):
             return False
         texts = (text for row in event[3] for text in (row[3], *(f"{name}={value}" for name, value in row[6])))
         return pattern is None or any(map(pattern.search, texts))

@@ -14,9 +14,9 @@ from typing import Any
 import orjson
 
 from rankfilter.cli import output
+from rankfilter.identity.ranks import as_ranges
 from rankfilter.read.fates import Fate
 from rankfilter.read.launches import Launch, Launches
-from rankfilter.read.numbers import as_ranges
 from rankfilter.read.verdict import Verdict, judge
 
 _WIDTH, _TRACE_LINES, _NODES = 160, 8, 4

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,3 +74,14 @@ def _as_text(item: Any) -> str:
         return "" if isinstance(item, bool) else str(operator.index(item))
     except (TypeError, ValueError):
         return ""
+
+
+def as_ranges(ranks: Iterable[int]) -> str:
+    """As in `0-5,7`."""
+    spans: list[list[int]] = []
+    for rank in sorted(set(ranks)):
+        if spans and rank == spans[-1][1] + 1:
+            spans[-1][1] = rank
+        else:
+            spans.append([rank, rank])
+    return ",".join(str(low) if low == high else f"{low}-{high}" for low, high in spans)

@@ -1,5 +1,7 @@
 """Pairs one rank's occurrences of something with another's, when some may be missing."""
 
+import itertools
+import statistics
 from collections.abc import Sequence
 
 
@@ -19,6 +21,28 @@ def by_time(times: Sequence[float], reference: Sequence[float]) -> Sequence[int]
         if cost < least / 2:
             best, least = positions, cost
     return best
+
+
+def in_bursts(times: list[list[float]]) -> list[list[tuple[int, int]]] | None:
+    """For ranks that each miss different ones: the occurrences that come together, each as (rank, position).
+
+    None unless the bursts are clear, and counting would pair occurrences whose distance in time jumps.
+    """
+    reference = max(times, key=len)
+    close = statistics.median(later - time for time, later in itertools.pairwise(reference)) / 4
+    offsets = ([time - other for time, other in zip(own, reference, strict=False)] for own in times)
+    if all(max(own) - min(own) <= 2 * close for own in offsets):
+        return None
+    bursts: list[dict[int, int]] = []
+    start = last = float("-inf")
+    for time, rank, position in sorted((t, rank, n) for rank, own in enumerate(times) for n, t in enumerate(own)):
+        if time - last > close:
+            bursts.append({})
+            start = time
+        if rank in bursts[-1] or time - start > close:
+            return None
+        bursts[-1][rank], last = position, time
+    return [list(burst.items()) for burst in bursts] if len(bursts) <= 1.5 * len(reference) else None
 
 
 def _nearest(times: Sequence[float], reference: Sequence[float], offset: float) -> tuple[list[int], float]:

@@ -4,8 +4,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from rankfilter.identity.ranks import as_ranges
 from rankfilter.read.fold import Event
-from rankfilter.read.numbers import NUMBER, as_ranges, masked, spread
+from rankfilter.read.numbers import NUMBER, masked, spread
 from rankfilter.read.records import Row
 
 
@@ -97,7 +98,7 @@ def summary(event: Event) -> tuple[str, str]:
         if name == "backlog" and isinstance(values[0], list):
             parts.append(f"backlog=<{len(values[0])} records>")
         elif name in ("exc_info", "stack_info"):
-            below.append(texts[0])
+            below += _traces(texts, holders)
         elif name == "exc_message":
             below += [f"error text: {_folded(texts, holders)}"] * (len(set(texts)) > 1)
         elif name != "exc_type" and (name, rows[0][2]) not in _BOOKKEEPING:
@@ -106,6 +107,14 @@ def summary(event: Event) -> tuple[str, str]:
 
 
 _BOOKKEEPING = {(name, "rankfilter") for name in ("lifecycle", "format", "stacks_at")}
+
+
+def _traces(texts: list[str], ranks: Sequence[int | None]) -> list[str]:
+    """One for each way of getting there."""
+    ways: dict[str, tuple[str, list[int]]] = {}
+    for text, rank in zip(texts, ranks, strict=True):
+        ways.setdefault(masked(text), (text, []))[1].extend([] if rank is None else [rank])
+    return [f"on {as_ranges(who) or '?'}: " * (len(ways) > 1) + text for text, who in ways.values()]
 
 
 def _folded(texts: list[str], ranks: Sequence[int | None]) -> str:

@@ -19,7 +19,12 @@ ECHOES = {
     r"ncclRemoteError|communicator was aborted|[Ff]ailed to recv|pair closure|DistNetworkError",
     "signal": r"^(SignalException|KeyboardInterrupt|PrimaryFailed|TimedOut)\b",
 }
-_COMMUNICATION = re.compile(r"^(RuntimeError|Dist\w+Error)|gloo|nccl|c10d|watchdog|TCPStore", re.IGNORECASE)
+_COMMUNICATION = re.compile(
+    r"^Dist\w+Error|gloo|nccl|c10d|watchdog|TCPStore|monitoredBarrier|"
+    r"^RuntimeError: (\[.*\] )?(Connection (closed|reset) by peer|Broken pipe|Socket Timeout|Timed out waiting)",
+    re.IGNORECASE,
+)
+_LAUNCHERS_ERRORS = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException")
 _IN_A_COLLECTIVE = re.compile(
     r"distributed_c10d\.py|_engine_run_backward|nn/parallel/distributed\.py|rendezvous\.py|rankfilter/primary"
 )
@@ -44,6 +49,9 @@ class Fate:
     last: str = ""
     failure: Failure | None = None  # The exception that ended it, or was on its way to.
     last_error: Failure | None = None  # An error that it only logged, as its last words.
+    doubtful: bool = False  # That is a traceback in plain text, after which it said more.
+    stray: Failure | None = None  # Of lines without a rank: the last traceback, however much a launcher said after it.
+    gave_up: bool = False  # It is a launcher, and reported a failure.
     status: int | None = None  # As its launcher saw it.
     crash: str | None = None
     terminated: bool = False
@@ -68,7 +76,10 @@ def fates_of(launch: Launch, launches: list[Launch]) -> tuple[dict[int, Fate], l
     exits = [exit for process in launch.processes() for exit in process.exits]
     by_pid |= {exit.pid: exit.rank for exit in exits if exit.pid and exit.rank is not None}
     one_node = all(p.origin.local_rank in (None, p.origin.rank) for ps in launch.ranks.values() for p in ps)
+    has_agents = any(exit.pid for exit in exits)
     for exit in exits:
+        if exit.is_task and has_agents:
+            continue
         rank = by_pid.get(exit.pid or -1, exit.local_rank if exit.rank is None and one_node else exit.rank)
         if rank is not None and exit.status is not None:
             fate = fates.setdefault(rank, Fate(rank))
@@ -93,8 +104,16 @@ def _fate(rank: int | None, processes: list[Process], launches: list[Launch]) ->
         same = [failure for failure in map(_failure, errors) if failure.text == cause.strip()]
         fate.failure = same[-1] if same else Failure(end.time, cause, "", _echo_of(cause))
     elif not end:
-        uncaught = [_failure(record) for record in recent if record.logger == UNCAUGHT]
-        fate.failure = next((failure for failure in uncaught if not failure.echo), next(iter(uncaught), None))
+        uncaught = [record for record in recent if record.logger == UNCAUGHT]
+        if found := min(uncaught, key=lambda record: bool(_failure(record).echo), default=None):
+            fate.failure = _failure(found)
+            fate.doubtful = bool(found.origin.text) and found.level == "ERROR" and found != tail[-1]
+    if rank is None:
+        raised = [_failure(record) for record in errors if record.logger == UNCAUGHT]
+        fate.stray = next((f for f in reversed(raised) if not (f.echo or f.text.startswith(_LAUNCHERS_ERRORS))), None)
+        fate.gave_up = any(exit.status not in (None, 0, TERMINATED) for exit in first.exits)
+        if fate.failure and fate.failure.text.startswith(_LAUNCHERS_ERRORS):
+            fate.failure, fate.gave_up = None, True
     if recent and (recent[-1] == tail[-1] or _failure(recent[-1]).echo):
         fate.last_error = _failure(recent[-1])
 
@@ -110,12 +129,14 @@ def _fate(rank: int | None, processes: list[Process], launches: list[Launch]) ->
 def _failure(record: Record) -> Failure:
     fields = dict(record.fields)
     text = f"{fields['exc_type']}: {fields.get('exc_message', '')}" if "exc_type" in fields else record.message
-    return Failure(record.time, text.strip(), str(fields.get("exc_info", "")), _echo_of(text, record.logger))
+    trace = str(fields.get("exc_info", ""))
+    innermost = trace[trace.rfind('File "') :].partition("\n")[0]
+    return Failure(record.time, text.strip(), trace, _echo_of(text, f"{record.logger} {innermost}"))
 
 
-def _echo_of(text: str, logger: str = "") -> str | None:
+def _echo_of(text: str, source: str = "") -> str | None:
     for kind, pattern in ECHOES.items():
-        if re.search(pattern, text[:4000]) and (kind == "signal" or _COMMUNICATION.search(f"{text[:4000]} {logger}")):
+        if re.search(pattern, text[:4000]) and (kind == "signal" or _COMMUNICATION.search(f"{text[:4000]} {source}")):
             return kind
     return None
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
-from rankfilter.read.align import by_time
+from rankfilter.read.align import by_time, in_bursts
 from rankfilter.read.launches import Launch, Launches
 from rankfilter.read.numbers import NUMBER, ZEROS, masked
 from rankfilter.read.reader import Reader
@@ -20,6 +20,7 @@ from rankfilter.read.sources import Note, Source
 
 WINDOW = 50_000  # Records.
 _WINDOW_BYTES = 15_000_000
+_FAR = 600.0  # Seconds between two ranks' lines, beyond any skew of their clocks, that make them two events.
 _STEP_FIELDS = ("step", "global_step", "iteration")
 
 _time, _message, _fields = itemgetter(0), itemgetter(3), itemgetter(6)
@@ -81,7 +82,10 @@ class _Window:
                 )
             if not exact:
                 shape = text.encode().translate(ZEROS)  # Few shapes recur, so the pattern seldom runs.
-                text = masks.get(shape) or masks.setdefault(shape, masked(text))
+                if (mask := masks.get(shape)) is None:
+                    mask = masked(text)
+                    masks[shape] = "" if b"0x" in shape else mask  # 0x1f and 1x1f have one shape, but not one mask.
+                text = mask or masked(text)
             key = (text, level, logger, role, launch)
             entry = (row, order, who)
             if (writers := said.setdefault(key, entry)) is not entry:
@@ -111,7 +115,10 @@ class _Window:
                 continue
             for group in _match([_tidy(rows) if len(rows) > 1 else rows for rows in writers.values()], self._exact):
                 first = min(group, key=_time)
-                events.append((first[0], first[7], key[4], group, key))
+                if self._exact or first[0][:16] == max(map(_time, group))[:16]:  # In the same minute.
+                    events.append((first[0], first[7], key[4], group, key))
+                else:
+                    events += [(g[0][0], g[0][7], key[4], g, key) for g in _apart(group, _FAR + key[4].skew)]
         events.sort()
         # A fifth is kept back, so that a rank that is a little behind still finds its event.
         settled = (
@@ -162,15 +169,28 @@ def _match(lists: list[list[Any]], exact: bool) -> list[Sequence[Any]]:
                 seen[mark] = occurrence = seen.get(mark, 0) + 1
                 groups.setdefault((mark, occurrence), []).append(row)
         return list(groups.values())
-    if exact or marks or not reference[0][0] or all(len(rows) == len(reference) for rows in lists):
-        return [list(filter(None, rows)) for rows in itertools.zip_longest(*lists)]
-    times = [seconds(row[0]) for row in reference]
-    matched: list[list[Any]] = [[] for _ in reference]
-    for rows in lists:
-        own_times = times if len(rows) == len(times) else [seconds(row[0]) for row in rows]
-        for position, row in zip(by_time(own_times, times), rows, strict=True):
-            matched[position].append(row)
-    return list(matched)
+    if not (exact or marks or len(reference) == 1) and all(rows[0][0] for rows in lists):
+        times = [list(map(seconds, map(_time, rows))) for rows in lists]
+        if bursts := in_bursts(times):
+            return [[lists[rank][position] for rank, position in burst] for burst in bursts]
+        matched: list[list[Any]] = [[] for _ in reference]
+        longest = max(times, key=len)
+        for rows, own_times in zip(lists, times, strict=True):
+            for position, row in zip(by_time(own_times, longest), rows, strict=True):
+                matched[position].append(row)
+        return list(matched)
+    return [list(filter(None, rows)) for rows in itertools.zip_longest(*lists)]
+
+
+def _apart(rows: Sequence[Any], limit: float) -> list[Sequence[Any]]:
+    """The rows, split wherever `limit` seconds lie between them."""
+    groups: list[Any] = []
+    last = 0.0
+    for row in sorted(rows, key=_time):
+        time = seconds(row[0])
+        groups.append([row]) if not groups or (last and time - last > limit) else groups[-1].append(row)
+        last = time
+    return groups
 
 
 def _steps(lists: list[list[Any]]) -> list[list[object]] | None:

@@ -2,12 +2,14 @@
 
 import bisect
 import collections
+import functools
 import logging
-from collections.abc import Iterable
+import re
 from dataclasses import dataclass, field
 
 from rankfilter.read.align import by_time
 from rankfilter.read.exits import Exit, exits_in
+from rankfilter.read.lines import survey_together
 from rankfilter.read.reader import Reader
 from rankfilter.read.records import Origin, Record, Row, level_number, seconds
 from rankfilter.read.sources import Note, Source
@@ -45,6 +47,12 @@ class Launch:
     def processes(self) -> list[Process]:
         return [*(process for processes in self.ranks.values() for process in processes), *self.others]
 
+    @functools.cached_property
+    def skew(self) -> float:
+        """The most by which its ranks' clocks can differ, to judge by their first records."""
+        firsts = [seconds(found[0].first) for found in self.ranks.values() if found[0].first]
+        return max(firsts, default=0) - min(firsts, default=0)
+
     @property
     def world_size(self) -> int | None:
         return max((size for p in self.processes() if (size := p.origin.world_size)), default=None)
@@ -53,8 +61,9 @@ class Launch:
 class Launches:
     """The launches in some files, oldest first."""
 
-    def __init__(self, sources: Iterable[Source], note: Note) -> None:
+    def __init__(self, sources: list[Source], note: Note) -> None:
         self._processes: dict[Origin, list[Process]] = collections.defaultdict(list)
+        survey_together(sources)
         for source in sources:
             for rows in Reader(source, note).batches(1 << 20, skim=True):
                 for row in rows:
@@ -138,18 +147,18 @@ class Launches:
             families[process.origin.text].append(process)
         mixed = {process.source for process in self._launch_of}
         spans = [(seconds(x.start), max(seconds(p.last) for p in x.processes())) for x in self._stamped]
-        made: list[Launch] = []
-        for family in families.values():
-            ranks = {process.origin.rank for process in family} - {None}
-            last = seconds(max(process.last for process in family))
-            during = any(first - _SLACK <= last <= final + _SLACK for first, final in spans)
-            if self._stamped and (during or not ranks or family[0].source in mixed):
+        pids = {process.origin.pid for process in self._launch_of}
+        made: dict[Launch, _Family] = {}
+        for processes in families.values():
+            family = _Family(processes)
+            during = any(first - _SLACK <= family.last <= final + _SLACK for first, final in spans)
+            ours = (during or not family.ranks) and not (family.pids and family.pids.isdisjoint(pids))
+            if self._stamped and (ours or processes[0].source in mixed):
                 continue  # It is the console of a launch that has records.
-            # Files with different ranks are one launch's; files with the same ranks are not.
-            launch = next((x for x in made if _fits(x, family, ranks)), None)
+            launch = next((launch for launch, others in made.items() if others.take_in(family)), None)
             if launch is None:
-                made.append(launch := Launch(start=min((p.first for p in family if p.first), default="")))
-            for process in family:
+                made[launch := Launch(start=min((p.first for p in processes if p.first), default=""))] = family
+            for process in processes:
                 self._join(process, launch, process.origin.rank)
         if not all(launch.start for launch in made):  # Then only the order of the lines tells which is older.
             for launch in made:
@@ -176,12 +185,32 @@ class Launches:
         (launch.others if rank is None else launch.ranks.setdefault(rank, [])).append(process)
 
 
-def _fits(launch: Launch, family: list[Process], ranks: set[int | None]) -> bool:
-    name, number = family[0].origin.text or ("", 0)
-    theirs = {process.origin.text for process in launch.processes()}
-    if any(other and (other[1] != number or ("attempt_" in name and "attempt_" in other[0])) for other in theirs):
-        return False
-    return ranks.isdisjoint(launch.ranks)
+class _Family:
+    """What some files of plain text show of one launch."""
+
+    def __init__(self, processes: list[Process]) -> None:
+        name, self._number = processes[0].origin.text or ("", 0)
+        self._attempt = match[1] if (match := re.search(r"attempt_(\d+)$", name)) else None
+        exits = [exit for process in processes for exit in process.exits]
+        self.ranks = {*(process.origin.rank for process in processes), *(e.rank for e in exits if e.pid)} - {None}
+        self.pids = {exit.pid for exit in exits} - {None}
+        times = [seconds(time) for process in processes for time in (process.first, process.last) if time]
+        self._first, self.last = min(times, default=0.0), max(times, default=0.0)
+
+    def take_in(self, other: "_Family") -> bool:
+        """Files with different ranks are one launch's. With the same ranks, only a console and its --log-dir are."""
+        gap = max(self._first - other.last, other._first - self.last) if self.last and other.last else None
+        if self._number != other._number or len({self._attempt, other._attempt} - {None}) > 1 or (gap or 0) > _SLACK:
+            return False
+        is_copy = (self._attempt is None) != (other._attempt is None) and gap is not None and gap <= 0
+        if not (is_copy or self.ranks.isdisjoint(other.ranks)):
+            return False
+        self.ranks |= other.ranks
+        self._first, self.last = (
+            min(self._first or other._first, other._first or self._first),
+            max(self.last, other.last),
+        )
+        return True
 
 
 def _lives(processes: list[Process]) -> list[list[Process]]:

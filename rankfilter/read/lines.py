@@ -1,16 +1,18 @@
 """Unwraps a file's lines and says who wrote each, from prefixes and from a survey of the whole file."""
 
 import collections
+import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from rankfilter.read.prefixes import AMBIGUOUS, peel, without_bars, without_colours
+from rankfilter.read.prefixes import AMBIGUOUS, peel, without_bars, without_colours, without_seams
 from rankfilter.read.records import Origin, TooDeep, parse_object, parse_time
 from rankfilter.read.sources import MAX_LINE_BYTES, Source
 
 _SAMPLE_LINES = 5_000
+_SEVERAL = -1  # In place of a first rank, where several nodes write without a label.
 _LOG_DIR = re.compile(r"(.*attempt_\d+)/(\d{1,4})/std(?:out|err)\.log(?:\.gz)?$")
 _RANK_IN_NAME = re.compile(r"rank[-_.]?(\d{1,9})(?!\d)", re.IGNORECASE)
 _TORCHRUN = re.compile(r"torch/distributed/(?:run|elastic|launcher)|torch\.distributed\.(?:run|elastic)")
@@ -53,15 +55,12 @@ class Lines:
             if len(sample) > _SAMPLE_LINES:
                 break
         for name, key in zip(AMBIGUOUS, ("padded", "rank"), strict=True):
-            labels = [said[key] for _, said in sample if name in said.get("by", "")]
-            numbers = list(map(int, labels))
-            counting = numbers == sorted(set(numbers)) and not any("," in said.get("by", "") for _, said in sample)
-            if len(labels) < 0.6 * len(sample) or counting or (name == "srun" and len(set(map(len, labels))) > 1):
+            if not _are_labels(name, key, sample):
                 self._disabled.add(name)
         mpi = [text for text, said in sample if "open mpi" in said.get("by", "")]
         self._mpi_space = all(text[:1] in (" ", "") for text in mpi)  # Version 5 adds one.
 
-        self._first_ranks: dict[str, int] = {}
+        self._first_ranks = source.first_ranks.setdefault(self._family, {})
         self._nodes: set[str] = set()
         self._per_node, self._tasks_are_nodes = 1, False
         self._pieces.clear()
@@ -78,13 +77,17 @@ class Lines:
             self._nodes.add(node)
             self._per_node = max(self._per_node, int(said["local"]) + 1)
             if "rank" in said:
-                self._first_ranks[node] = int(said["rank"]) - int(said["local"])
+                self._learn_first(node, int(said["rank"]) - int(said["local"]))
         if match := _RANK_AND_LOCAL.search(text):
-            self._first_ranks[node] = int(match[1]) - int(match[2])
+            self._learn_first(node, int(match[1]) - int(match[2]))
         if "task" in said and (
             "local" in said or said.get("rank", said["task"]) != said["task"] or _TORCHRUN.search(text)
         ):
             self._tasks_are_nodes = True
+
+    def _learn_first(self, node: str, rank: int) -> None:
+        if self._first_ranks.setdefault(node, rank) != rank:
+            self._first_ranks[node] = _SEVERAL
 
     def read(self, raw: bytes) -> Iterator[Line]:
         for text, said, time in self._peeled(raw):
@@ -102,7 +105,8 @@ class Lines:
     def _peeled(self, raw: bytes) -> Iterator[tuple[str, dict[str, str], str | None]]:
         line = raw.decode(errors="replace").strip("\0\ufeff").rstrip("\r")
         inside, outer, time = self._unwrapped(without_colours(line))
-        for part in [] if inside is None else without_colours(inside).split("\n"):
+        lines = [] if inside is None else without_colours(inside).split("\n")
+        for part in itertools.chain.from_iterable(map(without_seams, lines)):
             text, said = peel(part, self._disabled)
             if "\r" not in text and "%|" not in text:
                 yield text, {**outer, **said}, time
@@ -144,15 +148,37 @@ class Lines:
         if (begins and node in self._begun) or (node in self._failed and (rank is not None or local is not None)):
             self._launches[node] += 1
             self._failed.discard(node)
-        if begins or rank is not None:
+            self._begun.discard(node)
+        if rank is not None or local is not None:
             self._begun.add(node)
         if _LAUNCH_FAILED.search(text):
-            self._failed.add(node)
+            if self._first_ranks.get(node) != _SEVERAL:
+                self._failed.add(node)
             self._begun.add(node)
         launch = self._launches[node] if node else max(self._launches.values(), default=0)
         where = said.get("node") or (node if rank is None or "task" not in said else None) or None
         role = said.get("role") if said.get("role") != "default" else None
         return Origin(rank, local, role=role, node=where, text=(self._family, launch))
+
+
+def survey_together(sources: Iterable[Source]) -> None:
+    """In torchrun's folders, one rank's file may tell the rank of another's. So all are surveyed before any is read."""
+    for source in sources:
+        if _LOG_DIR.match(source.name.replace(os.sep, "/")):
+            Lines(source)
+
+
+def _are_labels(name: str, key: str, sample: list[tuple[str, dict[str, str]]]) -> bool:
+    """Whether the lines that look as if they had this prefix do. A batch script's own lines may stand around them."""
+    places = [place for place, (_, said) in enumerate(sample) if name in said.get("by", "")]
+    labels = [sample[place][1][key] for place in places]
+    if len(places) < min(0.2 * len(sample), 50) or not places or len(places) < 0.6 * (places[-1] - places[0] + 1):
+        return False
+    if name == "srun" and len(set(map(len, labels))) > 1:
+        return False
+    numbers, texts = list(map(int, labels)), {sample[place][0] for place in places}
+    is_a_list = numbers == sorted(set(numbers)) and len(texts) == len(places)
+    return not is_a_list or any("," in said.get("by", "") for _, said in sample)
 
 
 def _ignore(note: str) -> None:

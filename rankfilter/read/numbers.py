@@ -3,8 +3,9 @@
 import math
 import re
 import statistics
-from collections.abc import Iterable
 from typing import Any
+
+from rankfilter.identity.ranks import as_ranges
 
 NUMBER = re.compile(
     r"0x[0-9a-fA-F]+|(?:(?<![\w.])-)?(?:\d+(?:\.\d+)?(?:[eE][-+]?\d+)?|\b(?:nan|NaN|inf|Infinity)\b)", re.ASCII
@@ -16,17 +17,6 @@ _FEW = 3
 def masked(text: str) -> str:
     """The same for texts that differ only in numbers."""
     return NUMBER.sub("\0", text)
-
-
-def as_ranges(ranks: Iterable[int]) -> str:
-    """As in `0-5,7`."""
-    spans: list[list[int]] = []
-    for rank in sorted(set(ranks)):
-        if spans and rank == spans[-1][1] + 1:
-            spans[-1][1] = rank
-        else:
-            spans.append([rank, rank])
-    return ",".join(str(low) if low == high else f"{low}-{high}" for low, high in spans)
 
 
 def spread(values: list[tuple[int | None, Any]]) -> str:

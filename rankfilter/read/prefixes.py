@@ -9,7 +9,7 @@ _TIME = r"(?P<time>\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d))"
 # A `place` has no rank, but keeps writers apart.
 PREFIXES = {
     "torch": r"\[rank(?P<rank>\d{1,9})\]:(?P<hook> |$)?",
-    "tee": r"\[(?P<role>[A-Za-z_][\w-]{0,60}?)(?P<local>\d{1,4})\]:",
+    "tee": r"\[(?P<role>default|[A-Za-z_][\w-]{0,60}?(?=\d+\]:(?! \S)))(?P<local>\d{1,4})\]:",
     "open mpi": r"\[\d+,(?P<rank>\d{1,9})\]<std\w+>:",
     "sagemaker": r"\[\d+,mpirank:(?P<rank>\d{1,9}),(?P<node>[^\]]+)\]<std\w+>:",
     "horovod": r"\[(?P<rank>\d{1,9})\]<std\w+>:",
@@ -23,6 +23,7 @@ PREFIXES = {
 AMBIGUOUS = ("srun", "mpich")
 
 _COMPILED = {name: re.compile(pattern) for name, pattern in PREFIXES.items()}
+_MPI = re.compile(r"(\[\d+(?:,[^\]]{1,80})?\]<std\w+>:)")
 _COLOUR = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
 _BAR = re.compile(r"[^|\[\]]{0,200}?(?:\d+%\|[^|]*\|[^\[\]]*|\d+\w{0,4} )\[[\d:]+(?:<[\d:?]+)?,[^\]]*\]")
 
@@ -49,6 +50,19 @@ def peel(line: str, disabled: Collection[str] = ()) -> tuple[str, dict[str, str]
     if used:
         said["by"] = ",".join(used)
     return line, said
+
+
+def without_seams(line: str) -> list[str]:
+    """mpirun labels each write, not each line. So a line may hold its label again, or another rank's text."""
+    if line.count("]<std") < 2:
+        label = line[: line.find(" ") + 1]
+        again = line.endswith(label) and line != label and _COMPILED["mpich"].fullmatch(label)
+        return [line.removesuffix(label) if again else line]
+    head, *rest = _MPI.split(line)
+    texts: dict[str, str] = {}
+    for label, text in zip(rest[::2], rest[1::2], strict=True):
+        texts[label] = texts.get(label, "") + text
+    return [head + label + text for label, text in texts.items()]
 
 
 def without_bars(line: str) -> list[str]:

@@ -13,6 +13,7 @@ _OUR_START = re.compile(r'\{"@?timestamp": ?"')
 _PID = re.compile(rb'"pid": ?\d+,')
 _NOTABLE = (b'"lifecycle"', b'"ERROR"', b'"CRITICAL"')
 _TAIL = 8
+_RECORD_BYTES = 256  # A block of short plain lines is given out in batches of no more rows than one of JSON has.
 
 
 class Reader:
@@ -28,11 +29,11 @@ class Reader:
             lines = (skim and _skimmed(block)) or block.removesuffix(b"\n").split(b"\n")
             rows = rows_of(lines)
             if rows is None:
-                rows = self._slowly(lines)
+                rows, step = self._slowly(lines), block_size // _RECORD_BYTES
+                yield from (rows[start : start + step] for start in range(0, len(rows), step))
             else:
                 rows = [*self._text.take(everything=True), *rows] if self._lines else rows
                 self._text.time, self._text.trusts_clocks = rows[-1][0], False
-            if rows:
                 yield rows
         for line in self._lines.finish() if self._lines else ():
             self._add(line)

@@ -57,6 +57,7 @@ _PRESET_EXTRAS = {name for preset in PRESETS.values() for name in preset.constan
 _TIME = re.compile(
     r"(\d{4})[-/](\d\d)[-/](\d\d)(?:[T ](\d\d):(\d\d)(?::(\d\d)(?:[.,](\d{1,6})\d*)?)?)? ?(Z|[+-]\d\d:?\d\d)?"
 )
+_SURROGATE = re.compile(r"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w", re.IGNORECASE)  # Only a pair is valid.
 _origins: dict[tuple[Any, ...], Origin] = {}
 
 
@@ -95,8 +96,9 @@ def _origin(who: tuple[Any, ...]) -> Origin:
     for value, kind in zip(who, (int, int, int, str, str, int, str), strict=True):
         if kind is str:
             values.append(str(value) if type(value) in (str, int) else None)
-        else:
-            values.append(value if type(value) is int and 0 <= value < 1 << 31 else None)
+        else:  # A collector or an export may have made "2" or 2.0 of it.
+            digits = str(value).removesuffix(".0")
+            values.append(int(digits) if digits.isdecimal() and len(digits) < 10 else None)
     if len(_origins) > 100_000:
         _origins.clear()
     return _origins.setdefault(who, Origin(*values))
@@ -114,7 +116,7 @@ def parse_object(text: str) -> dict[str, Any] | None:
         data = orjson.loads(text)
     except ValueError:
         try:
-            data = json.loads(re.sub(r"\\u[dD][89a-fA-F]\w\w", "\ufffd", text), parse_constant=str, parse_int=_number)
+            data = json.loads(_SURROGATE.sub(lambda m: m[1] or "\ufffd", text), parse_constant=str, parse_int=_number)
         except ValueError:
             return None
     return data if isinstance(data, dict) else None
@@ -141,21 +143,36 @@ def row_of(data: dict[str, Any], time: str, origin: Origin) -> Row | None:
     if "message" not in data:
         return None
     stamped = "dedup_key" in data or "seq" in data
+    used = {"level", "logger", "message"}  # What another logger says under our stamps' names stays, as a field.
     if stamped or type(data.get("rank")) is int:
-        who = _origin(tuple(v if isinstance(v := data.get(name), int | str) else None for name in Origin._fields[:-1]))
+        who = _origin(tuple(_stamp(data.get(name)) for name in Origin._fields[:-1]))
         origin = who if stamped else who._replace(pid=None, run_id=None, text=origin.text)
+        used |= _STAMP_SET if stamped else {"rank", "role"}
+    if own_time := _time_of(data.get("timestamp")):
+        used.add("timestamp")
     if data.get("time") == data.get("timestamp"):
         data.pop("time", None)
     message, seq = data["message"], data.get("seq")
     return (
-        parse_time(str(data.get("timestamp"))) or time,
+        own_time or time,
         str(data.get("level") or "").upper(),
         str(data.get("logger") or ""),
         message if isinstance(message, str) else json.dumps(message),
         origin,
         seq if type(seq) is int else 0,
-        tuple(item for item in data.items() if item[0] not in _STAMP_SET and item[0] not in _PRESET_EXTRAS),
+        tuple(item for item in data.items() if item[0] not in used and item[0] not in _PRESET_EXTRAS),
     )
+
+
+def _stamp(value: object) -> object:
+    return value if isinstance(value, int | str | float) else None
+
+
+def _time_of(value: object) -> str | None:
+    """Other loggers also write seconds or milliseconds since 1970."""
+    if isinstance(value, int | float) and (1e9 < value < 4e9 or 1e12 < value < 4e12):
+        value = datetime.datetime.fromtimestamp(value / 1000 if value > 1e12 else value, datetime.timezone.utc)
+    return parse_time(str(value))
 
 
 def parse_time(text: str, zone: datetime.tzinfo | None = None) -> str | None:

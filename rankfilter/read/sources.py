@@ -10,7 +10,7 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rankfilter.schema import STACKS_SUFFIX
@@ -32,6 +32,8 @@ class Source:
     start: int
     size: int
     advance: Callable[[int], object] = field(default=int, compare=False)  # Is told of the bytes read.
+    # By family of files and by node, the rank of local rank 0. All sources share it, as one file may tell for another.
+    first_ranks: dict[str, dict[str, int]] = field(default_factory=dict, compare=False)
 
     def blocks(self, size: int, note: Note) -> Iterator[bytes]:
         """Runs of whole lines, of about `size` bytes. The file is closed between them, so there can be thousands."""
@@ -70,14 +72,14 @@ def _rest_of_line(file: Any, end: int) -> int:
 def opened(paths: Iterable[str], note: Note) -> Iterator[list[Source]]:
     """The files at `paths`, each once. Raises ValueError if one can't be read, or if there are none."""
     with tempfile.TemporaryDirectory(prefix="rankfilter-") as spool:
-        sources = []
+        sources: list[Source] = []
         for name, named in _files(paths).values():
             try:
                 source = _open(name, spool, note)
             except OSError as error:
                 raise ValueError(f"{name}: cannot read it: {error.strerror or error}") from None
             if named or not _is_binary(source):
-                sources.append(source)
+                sources.append(replace(source, first_ranks=sources[0].first_ranks) if sources else source)
             else:
                 note(f"{name}: passed over, as it is not text")
         yield sources
@@ -119,7 +121,8 @@ def _open(name: str, spool: str, note: Note) -> Source:
         path = copy.name
     head = _head(path)
     encoding = json.detect_encoding(head)  # UTF-16, as PowerShell writes it, with or without a BOM.
-    if not encoding.startswith("utf-8") and "\n" in head.decode(encoding, "ignore") + "\n" * (head[0] > 0xFD):
+    text = head.decode(encoding, "ignore")  # A file that merely starts with zeros is no UTF-16.
+    if not encoding.startswith("utf-8") and ("\n" in text or head[0] > 0xFD or text.isprintable()):
         with open(path, "rb") as file:
             path = _copy(codecs.EncodedFile(file, "utf-8", encoding, "replace"), spool)
     return Source(name, path, len(codecs.BOM_UTF8) if encoding == "utf-8-sig" else 0, os.path.getsize(path))

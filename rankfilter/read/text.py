@@ -86,7 +86,7 @@ class Text:
         row = [self.time, _LEVELS.get(level, level), said.get("logger") or "", said[""], origin, 0, ()]
         self._open[origin] = current = _Open(self._position, row)
         if _TRACEBACK.match(said[""]) and not level:
-            row[1:4] = "ERROR", UNCAUGHT, ""
+            row[1:4] = "CRITICAL" if line.from_hook else "ERROR", UNCAUGHT, ""  # Without the hook, it may be survived.
             current.trace, current.indent = [said[""]], 0
 
     def _continues(self, current: _Open, text: str, from_hook: bool) -> bool:

@@ -4,10 +4,11 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from rankfilter.identity.ranks import as_ranges
 from rankfilter.read.exits import describe
 from rankfilter.read.fates import Failure, Fate, fates_of
 from rankfilter.read.launches import Launch
-from rankfilter.read.numbers import as_ranges, masked
+from rankfilter.read.numbers import masked
 from rankfilter.read.records import seconds
 
 _RECENT = 300.0  # Seconds in which a rank on another machine may simply not have finished yet.
@@ -30,7 +31,8 @@ def judge(launch: Launch, launches: list[Launch]) -> Verdict:
     verdict = case.raised() or case.crashed() or case.by_elimination() or case.without_a_failure()
     if verdict.failed:
         blamed = set(map(id, verdict.culprits))
-        verdict.victims = [f for f in case.ranks if id(f) not in blamed and (f.echo or f.terminated)]
+        hit = [fate for fate in case.ranks if fate.echo or (fate.terminated and not fate.failure)]
+        verdict.victims = [fate for fate in hit if id(fate) not in blamed]
         verdict.silent = case.silent
     return verdict
 
@@ -44,16 +46,18 @@ class _Case:
     """Each method is one rule, and gives a verdict if it applies."""
 
     def __init__(self, launch: Launch, launches: list[Launch]) -> None:
-        fates, others = fates_of(launch, launches)
+        fates, self._others = fates_of(launch, launches)
         self._size = launch.world_size
         # Only with rank files is silence evidence: on a filtered console, a healthy quiet rank says nothing.
         self._has_files = any(fate.noted for fate in fates.values())
         if self._has_files and self._size and self._size <= _LARGEST_JOB:
             fates |= {rank: Fate(rank) for rank in range(self._size) if rank not in fates}
         self.ranks = [fates[rank] for rank in sorted(fates)]
-        launcher = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException")
-        self._launcher_failed = any(f.failure and f.failure.text.startswith(launcher) for f in others)
-        self._others = [f for f in others if not (f.failure and f.failure.text.startswith(launcher))]
+        self._launcher_failed = any(fate.gave_up for fate in self._others)
+        everyone = [*self.ranks, *self._others]
+        if not any(f.gave_up or f.status or f.terminated or (f.failure and not f.doubtful) for f in everyone):
+            for fate in everyone:  # Nothing else went wrong, so those tracebacks were survived.
+                fate.failure = None
         self._echoes = [fate for fate in self.ranks if fate.echo and (fate.failure or not fate.ended or fate.status)]
         self.silent = [
             fate
@@ -81,7 +85,8 @@ class _Case:
         alike = [fate for failure, fate in failures if masked(failure.text) == masked(first.text)]
         size = self._size or len(self.ranks)
         # A launcher ends the slower ranks before they get to raise it too.
-        if len(alike) == len(causes) > max(1, size / 2) and not self._echoes and alike[0].rank is not None:
+        spared = self._echoes or self._those(lambda fate: fate.ended and not (fate.failure or fate.terminated))
+        if len(alike) == len(causes) > max(1, size / 2) and not spared and alike[0].rank is not None:
             return Verdict("all_failed", [f"{_who(alike)} raised the same error, so none is to blame"], failure=first)
         evidence = [f"{_who(alike)} raised an error that is no echo{', and did so first' * (len(alike) < len(causes))}"]
         if later := [(failure, fate) for failure, fate in failures if masked(failure.text) != masked(first.text)]:
@@ -106,10 +111,11 @@ class _Case:
             return Verdict("vanished", [f"{_who(culprits)} {hard_end(culprits[0])}", *self._echo_evidence()], culprits)
         if culprits := self._those(lambda f: f.status and not (f.echo or f.terminated)):
             text = describe(culprits[0].status or 0)
-            failure = culprits[0].last_error or Failure(culprits[0].last, text, "", None)
-            return Verdict(
-                "error", [f"the launcher says that {_who(culprits)} {text}", *self._echo_evidence()], culprits, failure
-            )
+            evidence, failure = [f"the launcher says that {_who(culprits)} {text}"], culprits[0].last_error
+            if not failure and (failure := next((fate.stray for fate in self._others if fate.stray), None)):
+                evidence.append("the error is the last traceback before that, whose lines have no rank")
+            failure = failure or Failure(culprits[0].last, text, "", None)
+            return Verdict("error", evidence + self._echo_evidence(), culprits, failure)
         return None
 
     def by_elimination(self) -> Verdict | None:
@@ -126,19 +132,27 @@ class _Case:
             fate for fate in rest if fate.last_error and not fate.in_a_collective and (self._echoes or fate in left)
         ]:
             first = min(spoke, key=lambda fate: fate.last_error.time if fate.last_error else "")
-            if not killed or first in killed:
+            if not killed or (first in killed and first.stack is None):  # It may then have had a SIGTERM.
                 return Verdict(
                     "error", [f"{_who([first])} logged an error as its last line", *evidence], [first], first.last_error
                 )
         if killed and len(killed) < len(self.ranks):
-            what = "left no end, no error and no sign of SIGTERM" if killed[0].noted else "never wrote a line"
+            what = (
+                "left no end, no error and no sign of SIGTERM"
+                if killed[0].noted
+                else "never wrote a line, or the files aren't here"
+            )
             return Verdict("vanished", [f"{_who(killed)} {what}", *evidence], killed)
         if left and len(left) < len(self.ranks):
             failure = Failure(left[0].last, "exited early, without an exception", "", None)
             return Verdict(
                 "error", [f"{_who(left)} exited while the others were still at work", *evidence], left, failure
             )
-        if rest and "timeout" in kinds and (self._has_files or any(fate.terminated for fate in rest)):
+        if (
+            rest
+            and "timeout" in kinds
+            and (self._has_files or (any(f.terminated for f in rest) and len(rest) <= len(self._echoes)))
+        ):
             return Verdict("stalled", [f"{_who(rest)} did not reach the collective", *evidence], rest)
         if rest and "connection" in kinds and self._has_files:
             hint = "if it raised and then cleaned up slowly, rankfilter.log_errors() would show the error"
@@ -170,7 +184,7 @@ class _Case:
             )
         if not any(fate.noted for fate in unfinished):
             text = f"the files of {_who(unfinished)} are not here; the other ranks ended without an exception"
-            return Verdict("vanished", [text], unfinished)
+            return Verdict("unknown", [text], failed=False)
         recent = time.time() - max(seconds(fate.last) for fate in fates) < _RECENT
         dead = all(fate.alive is False or not fate.noted for fate in unfinished)
         if dead or (len(unfinished) < len(fates) and not recent):

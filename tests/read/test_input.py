@@ -82,10 +82,47 @@ def test_torchruns_folders_are_launches_of_local_ranks():
 
 
 @pytest.mark.parametrize(
-    "text", ["1: first\n2: second\n", "[1] first\n[2] second\n", 'a\na\n0: b\n{not json\n{"a": 1}\n']
+    "text",
+    [
+        "[epoch1]: a\n[epoch2]: a\n",
+        "1: first\n2: second\n",
+        "[1] first\n[2] second\n",
+        'a\na\n0: b\n{not json\n{"a": 1}\n',
+    ],
 )
 def test_ordinary_output_is_shown_whole_and_without_a_rank(text):
     assert said(write(text)) == [(line, []) for line in text.splitlines()]
+
+
+def test_one_file_of_a_log_dir_tells_the_ranks_of_the_others():
+    for node in range(2):
+        write("hello\n", f"logs/{node}/attempt_0/0/stderr.log")
+        write(f"hello\n[rank{2 * node + 1}]: bye\n", f"logs/{node}/attempt_0/1/stderr.log")
+    assert said() == [("hello", [0, 1, 2, 3]), ("bye", [1, 3])]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "module loaded\n" * 9 + lines("{0}: "),
+        "[1,0]<stdout>:hel[1,1]<stdout>:hello[1,0]<stdout>:lo[1,0]<stdout>:\n[1,0]<stdout>:bye\n[1,1]<stdout>:bye\n",
+        "[0] hello[0] \n[1] hello\n[0] bye\n[1] bye[1] \n",
+    ],
+)
+def test_labels_count_after_a_banner_and_inside_a_line(text):
+    assert said(write(text))[-2:] == BOTH
+
+
+def test_other_loggers_json_keeps_its_values():
+    [event] = merged(write('{"msg": "\\ud83d\\ude00\\ud83d", "ts": 1767605400.5, "pid": 7, "loss": NaN}'))
+    assert (event["message"], event["timestamp"]) == ("\U0001f600\ufffd", "2026-01-05T09:30:00.500000Z")
+    assert event["fields"] == {"pid": 7, "loss": "NaN"}
+
+
+@pytest.mark.parametrize("rank", ['"1"', "1.0"])
+def test_rank_that_an_export_turned_into_text_or_a_float_counts(rank):
+    text = Rank(1, noted=False).say("hello").path.read_text()
+    assert said(write(text.replace('"rank": 1', f'"rank": {rank}'))) == [("hello", [1])]
 
 
 def test_interleaved_tracebacks_are_put_back_together():

@@ -156,3 +156,31 @@ def test_4096_files_need_no_more_than_1024_descriptors():
         rank.say("hello").end()
     assert "[0-4095] INFO train: hello" in jobs.run(*jobs.RANKFILTER, "merge", "logs", preexec_fn=limit).stdout
     assert jobs.run(*jobs.RANKFILTER, "why", "logs", preexec_fn=limit).stdout.startswith("ok (4096 ranks")
+
+
+def test_lines_hours_apart_are_two_events():
+    for number, rank in enumerate(ranks(2)):
+        rank.say("disk full", "ERROR", after=1 + 10_000 * number)
+    assert said() == [("disk full", [0]), ("disk full", [1])]
+
+
+def test_ranks_that_each_skip_another_line_stay_in_step():
+    for number, rank in enumerate(ranks()):
+        for step in range(6):
+            rank.time += step == number + 1
+            if step != number + 1:
+                rank.say(f"loss {9 - step}.{number}")
+    assert [found for _, found in said()] == [[rank for rank in ALL if rank + 1 != step] for step in range(6)]
+
+
+def test_long_plain_files_without_times_fold_to_the_end():
+    Path("logs").mkdir()
+    for rank in ALL:
+        Path(f"logs/rank{rank}.log").write_text("".join(f"step {step}\n" for step in range(20_000)))
+    assert said() == [(f"step {step}", ALL) for step in range(20_000)]
+
+
+def test_one_error_from_two_places_shows_both():
+    for number, rank in enumerate(ranks()):
+        rank.say("failed", "ERROR", exc_info="in save" if number == 2 else "in load")
+    assert "failed\n    on 0-1,3: in load\n    on 2: in save\n" in command("merge", "logs")[0]

@@ -113,3 +113,80 @@ def test_launchers_word_counts(report):
     Path("out").write_text(f"[rank0]: hello\n[rank1]: hello\n{report}\n")
     [launch] = launches("out")
     assert (launch["verdict"], launch["evidence"]) == ("vanished", ["rank 1 was killed by SIGKILL"])
+
+
+@pytest.mark.parametrize("cause", ["DataLoader timed out after 5 seconds", "S3 read failed: Connection reset by peer"])
+def test_ranks_own_timeout_is_no_echo(cause):
+    for rank in range(4):
+        Rank(rank).crash(f"RuntimeError: {cause}" if rank == 2 else CLOSED)
+    assert verdicts() == [("error", [2])]
+
+
+def test_survived_error_is_not_blamed_for_a_kill():
+    Rank(0, 2).crash(CLOSED)
+    Rank(1, 2).say("bad sample", "ERROR", exc_type="KeyError", exc_message="x")
+    Path("logs/default-1.stacks").touch()
+    assert verdicts() == [("vanished", [1])]
+
+
+def test_missing_files_of_a_healthy_job_are_no_failure():
+    Rank(0).end()
+    assert "the files of ranks 1-3 are not here" in command("why", "logs")[0]
+
+
+def test_all_failed_needs_all():
+    for number in range(4):
+        Rank(number).crash("MemoryError: x") if number < 3 else Rank(number).end()
+    assert verdicts() == [("error", [0, 1, 2])]
+
+
+def agent(pid, rank, local_rank, clock="09:30:00"):
+    """What torchrun prints when a worker fails."""
+    return (
+        f"E0105 {clock}.000000 1 torch/distributed/elastic/api.py:1] failed (exitcode: 1) local_rank: {local_rank} "
+        f"(pid: {pid}) of binary\n{'-' * 9}\n{'-' * 9}\n  rank : {rank} (local_rank: {local_rank})\n"
+        f"  exitcode : 1 (pid: {pid})\n"
+    )
+
+
+def traceback(prefix, error):
+    return f'{prefix}Traceback (most recent call last):\n{prefix}  File "a.py", line 1\n{prefix}{error}\n'
+
+
+def test_plain_traceback_after_which_the_rank_went_on_is_no_failure():
+    Path("out").write_text(
+        f"[default0]:WARNING:root:no cache\n{traceback('[default0]:', 'OSError: x')}[default0]:done\n"
+    )
+    assert "no line shows a failure" in command("why", "out")[0]
+
+
+def test_traceback_without_a_rank_is_shown_with_the_rank_that_the_launcher_names():
+    Path("out").write_text(traceback("", "OSError: no shard") + agent(70, 2, 2))
+    [launch] = launches("out")
+    assert (launch["culprits"], launch["error"]) == ([2], "OSError: no shard")
+
+
+def test_two_nodes_in_one_file_are_one_launch():
+    text = traceback("[rank1]: ", "KeyError: 1") + agent(70, 1, 1) + traceback("[rank2]: ", CLOSED) + agent(80, 2, 0)
+    Path("out").write_text(text + "srun: error: gpu-1: tasks 0-1: Exited with exit code 1\n")
+    assert [(x["culprits"], x["victims"]) for x in launches("out")] == [([1], [2])]
+
+
+def test_consoles_of_other_jobs_are_other_launches():
+    Rank(0, 1, at=20).end()
+    Path("first").write_text(agent(70, 0, 0))
+    Path("second").write_text(agent(80, 0, 0, "09:30:10"))
+    assert sorted(verdicts("logs", "first", "second")) == [("error", [0]), ("error", [0]), ("ok", [])]
+
+
+@pytest.mark.parametrize(
+    ("report", "expected"),
+    [
+        ("srun: error: gpu-7: tasks 0,2-3: Out Of Memory", ("vanished", [0, 2, 3])),
+        ("  Process name: [[31686,1],1]\n  Exit code:    3", ("error", [1])),
+        ("=   EXIT CODE: 9", ("unknown", [])),
+    ],
+)
+def test_other_reports_of_launchers_are_failures(report, expected):
+    Path("out").write_text(f"[rank0]: hello\n{report}\n")
+    assert (verdicts("out"), command("why", "out", status=1)[1]) == ([expected], "")
