@@ -19,6 +19,8 @@ STACKS_SUFFIX = ".stacks"
 
 # rankfilter's own records come from this logger name.
 OWN_LOGGER = "rankfilter"
+# The profiler's. Its batches have the field `comms`, and its reports of stalls the field `stall`.
+COMMS_LOGGER = "rankfilter.comms"
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ranks", metavar="R", help="the shown ranks: 0, 0-3,8, last, all or none (default: 0)")
     parser.add_argument("--role", metavar="R", help="the role of the processes under the command")
     parser.add_argument("--prints", action="store_true", help="turn printed lines into records too")
+    parser.add_argument("--comms", action="store_true", help="time every collective, for `rankfilter comms`")
+    parser.add_argument(
+        "--stall-after",
+        metavar="S",
+        type=float,
+        help="log a collective that is open so long (default: 300)",
+    )
     parser.add_argument("command", metavar="-- CMD...", nargs=argparse.REMAINDER, help="the command to run")
 
 
@@ -36,6 +43,8 @@ def main(args: argparse.Namespace) -> int:
     for flag in ("config", "log_dir", "level", "ranks", "role"):
         if (value := getattr(args, flag)) is not None and not value.strip():
             raise ValueError(f"--{flag.replace('_', '-')}: it is empty; is a shell variable not set?")
+    if args.stall_after is not None and not (args.comms and args.stall_after > 0):
+        raise ValueError(f"--stall-after: it needs --comms and a number of seconds above 0, got {args.stall_after}")
     if args.level:
         parse_level("--level", args.level)
     if ranks := args.ranks or os.environ.get("RANKFILTER_RANKS", "").strip():
@@ -49,7 +58,9 @@ def main(args: argparse.Namespace) -> int:
     os.environ.update({name: value for name, value in given.items() if value})
     if args.config:
         checked_config(args.config)
-    os.environ.update(boot.environment(args.config, args.level, args.prints))
+    os.environ.update(
+        boot.environment(args.config, args.level, args.prints, (args.stall_after or 300) if args.comms else None)
+    )
     try:
         return _become(command)
     except OSError as error:

@@ -1,8 +1,9 @@
 """Sets of ranks, as users write them."""
 
+import functools
 import operator
 import re
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Collection, Iterable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,3 +86,17 @@ def as_ranges(ranks: Iterable[int]) -> str:
         else:
             spans.append([rank, rank])
     return ",".join(str(low) if low == high else f"{low}-{high}" for low, high in spans)
+
+
+@functools.lru_cache(maxsize=4096)
+def members_of(ranges: str) -> frozenset[int]:
+    """The reverse of `as_ranges`. Raises ValueError for anything else, and past a million ranks."""
+    spans = parse_ranks(ranges).spans
+    if not 0 < sum(high - low + 1 for low, high in spans) <= 1 << 20:
+        raise ValueError(f"{ranges!r} is no group of ranks")
+    return frozenset(rank for low, high in spans for rank in range(low, high + 1))
+
+
+def named(ranks: Collection[int]) -> str:
+    """As in `rank 3` or `ranks 0-5,7`; empty for none."""
+    return f"rank{'s' * (len(ranks) > 1)} {as_ranges(ranks)}" if ranks else ""

@@ -40,7 +40,7 @@ class Failure:
     echo: str | None  # A key of ECHOES.
 
 
-@dataclass
+@dataclass(eq=False)
 class Fate:
     rank: int | None
     node: str | None = None

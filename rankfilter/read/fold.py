@@ -12,11 +12,13 @@ from operator import itemgetter
 from typing import Any
 
 from rankfilter.read.align import by_time, in_bursts
+from rankfilter.read.calls import batch_of, is_profiled
 from rankfilter.read.launches import Launch, Launches
 from rankfilter.read.numbers import NUMBER, ZEROS, masked
 from rankfilter.read.reader import Reader
 from rankfilter.read.records import Origin, Row, seconds
 from rankfilter.read.sources import Note, Source
+from rankfilter.schema import COMMS_LOGGER
 
 WINDOW = 50_000  # Records.
 _WINDOW_BYTES = 15_000_000
@@ -35,6 +37,8 @@ def fold(
 ) -> Iterator[list[Event]]:
     """Batches of events. With `exact`, only equal texts fold, by their occurrence, as `dedup_key` does."""
     block = min(1 << 18, max(2048, _WINDOW_BYTES // 8 // max(len(sources), 1)))
+    if any(map(is_profiled, launches.all)):
+        note("the timings of collectives are left out; `rankfilter comms` shows them")
     window = _Window(launches, exact, wanted)
     # By the time each file has got to. One without times takes its turn by how far it has been read.
     waiting = [("", 0, number, Reader(source, note).batches(block)) for number, source in enumerate(sources)]
@@ -74,7 +78,7 @@ class _Window:
             if origin is not last_origin:
                 launch, role, who = self._writers.get(origin) or self._writer(row)
                 last_origin = origin if origin in self._writers else None
-            if wanted and not wanted(row, launch):
+            if (wanted and not wanted(row, launch)) or (logger == COMMS_LOGGER and batch_of(row) is not None):
                 continue
             if fields and fields[-1][0] in ("exc_info", "exc_message", "stack_info"):
                 text = "{}\0{exc_type}\0{exc_message}".format(

@@ -6,6 +6,7 @@ import functools
 import logging
 import re
 from dataclasses import dataclass, field
+from typing import Any
 
 from rankfilter.read.align import by_time
 from rankfilter.read.exits import Exit, exits_in
@@ -13,7 +14,7 @@ from rankfilter.read.lines import survey_together
 from rankfilter.read.reader import Reader
 from rankfilter.read.records import Origin, Record, Row, level_number, seconds
 from rankfilter.read.sources import Note, Source
-from rankfilter.schema import OWN_LOGGER
+from rankfilter.schema import COMMS_LOGGER, OWN_LOGGER
 
 _KEPT = 5
 _SLACK = 120.0  # Seconds around a launch in which a console's text is taken to be of that launch.
@@ -33,6 +34,18 @@ class Process:
     errors: collections.deque[Record] = field(default_factory=lambda: collections.deque(maxlen=_KEPT))
     tail: collections.deque[Record] = field(default_factory=lambda: collections.deque(maxlen=_KEPT))
     exits: list[Exit] = field(default_factory=list)  # What it says of other processes, as a launcher does.
+    entered: list[Any] | None = None  # From the profiler's last batch: its latest call in each group.
+    stalls: dict[object, dict[str, str]] = field(default_factory=dict)  # The profiler's reports of calls still open.
+
+    def add_profilers(self, fields: dict[str, Any]) -> bool:
+        """Take a batch or a report of the profiler's; False if it is neither."""
+        if isinstance(batch := fields.get("comms"), dict):
+            self.entered = batch["entered"] if isinstance(batch.get("entered"), list) else []
+        elif "stall" in fields:
+            said = {name: str(fields.get(name)) for name in ("op", "bytes", "group", "group_name", "call", "peer")}
+            key = tuple(said[name] for name in ("group", "group_name", "call", "peer"))
+            self.stalls.setdefault(key, said) if fields["stall"] == "open" else self.stalls.pop(key, None)
+        return isinstance(batch, dict) or "stall" in fields
 
 
 @dataclass(eq=False)
@@ -100,6 +113,8 @@ class Launches:
         if process is None or (again and (note == "start" or not process.start)):
             known.append(process := Process(record.origin, source, record.time))
         process.first = min(process.first or record.time, record.time)
+        if record.logger == COMMS_LOGGER and process.add_profilers(dict(record.fields)):
+            return
         if note == "start":
             process.start, process.source = record, source
         elif note == "end":

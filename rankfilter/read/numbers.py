@@ -5,7 +5,7 @@ import re
 import statistics
 from typing import Any
 
-from rankfilter.identity.ranks import as_ranges
+from rankfilter.identity.ranks import named
 
 NUMBER = re.compile(
     r"0x[0-9a-fA-F]+|(?:(?<![\w.])-)?(?:\d+(?:\.\d+)?(?:[eE][-+]?\d+)?|\b(?:nan|NaN|inf|Infinity)\b)", re.ASCII
@@ -41,8 +41,7 @@ def spread(values: list[tuple[int | None, Any]]) -> str:
 
 
 def _ranks(ranks: list[int | None]) -> str:
-    known = [rank for rank in ranks if rank is not None]
-    return f"rank{'s' * (len(known) > 1)} {as_ranges(known)}" if known else "an unknown rank"
+    return named([rank for rank in ranks if rank is not None]) or "an unknown rank"
 
 
 def _usual(numbers: dict[str, float], groups: dict[str, list[int | None]]) -> list[str]:

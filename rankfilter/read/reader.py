@@ -11,7 +11,7 @@ from rankfilter.read.text import Text, year_of
 
 _OUR_START = re.compile(r'\{"@?timestamp": ?"')
 _PID = re.compile(rb'"pid": ?\d+,')
-_NOTABLE = (b'"lifecycle"', b'"ERROR"', b'"CRITICAL"')
+_NOTABLE = (b'"lifecycle"', b'"ERROR"', b'"CRITICAL"', b'"stall"')
 _TAIL = 8
 _RECORD_BYTES = 256  # A block of short plain lines is given out in batches of no more rows than one of JSON has.
 
@@ -77,6 +77,7 @@ def _skimmed(block: bytes) -> list[bytes] | None:
     starts, end = {0}, len(block) - 1
     for _ in range(_TAIL):
         starts.add(end := block.rfind(b"\n", 0, max(end - 1, 0)) + 1)
+    starts.add(block.rfind(b"\n", 0, max(block.rfind(b'"comms":'), 0)) + 1)  # The profiler's last batch.
     for marker in _NOTABLE:
         found = block.find(marker)
         while found >= 0:

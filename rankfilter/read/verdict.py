@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from rankfilter.identity.ranks import as_ranges
+from rankfilter.identity.ranks import named
 from rankfilter.read.exits import describe
 from rankfilter.read.fates import Failure, Fate, fates_of
 from rankfilter.read.launches import Launch
 from rankfilter.read.numbers import masked
 from rankfilter.read.records import seconds
+from rankfilter.read.stalls import stall_of
 
 _RECENT = 300.0  # Seconds in which a rank on another machine may simply not have finished yet.
 _LARGEST_JOB = 1 << 20
@@ -28,18 +29,17 @@ class Verdict:
 
 def judge(launch: Launch, launches: list[Launch]) -> Verdict:
     case = _Case(launch, launches)
-    verdict = case.raised() or case.crashed() or case.by_elimination() or case.without_a_failure()
+    verdict = case.raised() or case.crashed() or case.stalled() or case.by_elimination() or case.without_a_failure()
     if verdict.failed:
-        blamed = set(map(id, verdict.culprits))
-        hit = [fate for fate in case.ranks if fate.echo or (fate.terminated and not fate.failure)]
-        verdict.victims = [fate for fate in hit if id(fate) not in blamed]
+        blamed, waiting = set(verdict.culprits), set(verdict.victims)
+        hit = [fate for fate in case.ranks if fate.echo or (fate.terminated and not fate.failure) or fate in waiting]
+        verdict.victims = [fate for fate in hit if fate not in blamed]
         verdict.silent = case.silent
     return verdict
 
 
 def _who(fates: Iterable[Fate]) -> str:
-    ranks = [fate.rank for fate in fates if fate.rank is not None]
-    return f"rank{'s' * (len(ranks) > 1)} {as_ranges(ranks)}" if ranks else "a process of unknown rank"
+    return named({fate.rank for fate in fates if fate.rank is not None}) or "a process of unknown rank"
 
 
 class _Case:
@@ -47,6 +47,7 @@ class _Case:
 
     def __init__(self, launch: Launch, launches: list[Launch]) -> None:
         fates, self._others = fates_of(launch, launches)
+        self._stall = stall_of(launch)
         self._size = launch.world_size
         # Only with rank files is silence evidence: on a filtered console, a healthy quiet rank says nothing.
         self._has_files = any(fate.noted for fate in fates.values())
@@ -117,6 +118,16 @@ class _Case:
             failure = failure or Failure(culprits[0].last, text, "", None)
             return Verdict("error", evidence + self._echo_evidence(), culprits, failure)
         return None
+
+    def stalled(self) -> Verdict | None:
+        """The profiler saw a call stay open."""
+        if (stall := self._stall) is None or all(fate.ended and not fate.failure for fate in self.ranks):
+            return None
+        fates = {fate.rank: fate for fate in self.ranks}
+        culprits, victims = (
+            [fates.get(r) or Fate(r) for r in sorted(ranks)] for ranks in (stall.culprits, stall.waiting)
+        )
+        return Verdict("stalled", stall.evidence, culprits, victims=victims)
 
     def by_elimination(self) -> Verdict | None:
         """Something went wrong, and no rank says why. The culprit is among those that were not merely hit."""

@@ -5,9 +5,11 @@ import logging
 import os
 from typing import Any
 
+import rankfilter
 from rankfilter.identity import family, programs
 from rankfilter.startup.capture import prints
 from rankfilter.startup.configure import DEFAULT_FOLDER, FILE_NAME, set_up
+from rankfilter.startup.imports import after_import
 from rankfilter.startup.redirected import STREAMS, is_helper
 from rankfilter.write import held
 from rankfilter.write.file_name import literal
@@ -15,17 +17,18 @@ from rankfilter.write.hooks import RootFilter
 from rankfilter.write.rank_file import RankFileHandler
 from rankfilter.write.sink import warn
 
-SETTINGS = "RANKFILTER_RUN"  # JSON: `config`, `level`, `prints`, the `cwd` of `run`, and the rank's `file`.
+SETTINGS = "RANKFILTER_RUN"  # JSON: `config`, `level`, `prints`, `comms`, the `cwd` of `run`, and the rank's `file`.
 
 
-def environment(config: str | None, level: str | None, prints: bool) -> dict[str, str]:
-    """The variables that make every Python below a command call `boot`."""
+def environment(config: str | None, level: str | None, prints: bool, comms: float | None) -> dict[str, str]:
+    """The variables that make every Python below a command call `boot`. `comms` is the profiler's `stall_after`."""
     site = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
     others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != site]
     settings = {
         "config": config and os.path.abspath(config),
         "level": level,
         "prints": prints,
+        "comms": comms,
         "cwd": os.getcwd(),
     }
     path = os.pathsep.join([site, *(others if any(others) else ())])
@@ -56,6 +59,8 @@ def _set_up(settings: dict[str, Any]) -> None:
     if settings["prints"]:
         prints.always = True
         prints.switch(True)
+    if settings.get("comms"):
+        after_import("torch", lambda torch: rankfilter.comms.profile(stall_after=settings["comms"]).start())
     files = [held.outlet(handler) for handler in held.root_handlers() if isinstance(handler, RankFileHandler)]
     os.environ[SETTINGS] = json.dumps({**settings, "file": files[0] if files else None})
 

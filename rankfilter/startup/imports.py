@@ -8,7 +8,7 @@ from typing import Any
 
 from rankfilter.write.sink import warn
 
-_waiting: dict[str, Callable[[Any], object]] = {}
+_waiting: dict[str, dict[Callable[[Any], object], None]] = {}
 
 
 def after_import(name: str, adapt: Callable[[Any], object]) -> None:
@@ -16,7 +16,7 @@ def after_import(name: str, adapt: Callable[[Any], object]) -> None:
     if (module := sys.modules.get(name)) is not None:
         _run(adapt, module)
         return
-    _waiting[name] = adapt
+    _waiting.setdefault(name, {})[adapt] = None
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
 
@@ -61,5 +61,5 @@ class _Loader:
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._loader
         self._loader.exec_module(module)
-        if adapt := _waiting.pop(self._spec.name, None):
+        for adapt in _waiting.pop(self._spec.name, ()):
             _run(adapt, module)

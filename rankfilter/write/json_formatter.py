@@ -1,5 +1,6 @@
 """One line of strict JSON per record, stamped with rank and role."""
 
+import copy
 import json
 import logging
 import math
@@ -14,6 +15,7 @@ from rankfilter.schema import EXCEPTION_FIELDS, PRESETS, STAMPS, Preset
 from rankfilter.write.parts import add_without_clash, stamps_and_exception, user_fields
 from rankfilter.write.quick_json import QuickJson
 from rankfilter.write.shrink import Shrinker, least_size
+from rankfilter.write.stamps import stamp_of
 from rankfilter.write.values import MAX_ITEMS, jsonable, text_of
 
 MIN_LINE_BYTES = 500  # The stamps alone take about 300.
@@ -81,7 +83,11 @@ class JsonFormatter(pythonjsonlogger.json.JsonFormatter):
     def _format(self, record: logging.LogRecord) -> str:
         data: dict[str, Any] = {}
         self.add_fields(data, record, dict(record.msg) if isinstance(record.msg, dict) else {})
-        return self.serialize_log_record(self.process_log_record(data))
+        formatter = self
+        if stamp_of(record).get("whole"):
+            formatter = copy.copy(self)
+            formatter.max_line_bytes = None
+        return formatter.serialize_log_record(self.process_log_record(data))
 
     def add_fields(self, log_data: dict[str, Any], record: logging.LogRecord, message_dict: dict[str, Any]) -> None:
         """Add the stamps, then the user's fields, then the exception. No field replaces another."""

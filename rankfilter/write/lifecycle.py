@@ -19,6 +19,7 @@ _begun: dict[str, tuple[Sink, Origin]] = {}  # By path.
 _failure: BaseException | None = None
 # The last chance to log the exception that ends the process, before the end is noted.
 on_failure: Callable[[BaseException], object] = id
+before_end: list[Callable[[], object]] = []  # These write what they still hold.
 _finalizer_set = _ended = False
 _forked_at = 0.0
 
@@ -72,6 +73,8 @@ def _end() -> None:
     if _ended:  # In a child, both atexit and multiprocessing may call this.
         return
     _ended = True
+    for hook in before_end:
+        hook()
     error = fatal_error() or sys.exc_info()[1]
     fields: dict[str, Any] = {"lifecycle": "end", "outcome": "exit"}
     message = "rank ended"

@@ -127,6 +127,10 @@ class RankFileHandler(Sink):
         return f"<{type(self).__name__} {self._file_name.template} ({logging.getLevelName(self.level)})>"
 
 
+def open_handlers() -> list[RankFileHandler]:
+    return list(_open_handlers)
+
+
 @atexit.register
 def begin_all() -> None:
     """Start the files of a process that has become a rank, though it has logged nothing since."""

@@ -12,9 +12,9 @@ from rankfilter.write.values import text_of
 _sinks: "weakref.WeakSet[Sink]" = weakref.WeakSet()
 
 
-def own_record(level: int, message: str, **fields: Any) -> logging.LogRecord:
+def own_record(level: int, message: str, logger: str = OWN_LOGGER, /, **fields: Any) -> logging.LogRecord:
     """A record of rankfilter's own, for one handler. It passes through no logger."""
-    record = logging.LogRecord(OWN_LOGGER, level, __file__, 0, message, (), None)
+    record = logging.LogRecord(logger, level, __file__, 0, message, (), None)
     vars(record).update(fields)
     return record
 

@@ -1,0 +1,100 @@
+"""The calls that are under way in this process, and those that have ended and wait to be counted.
+
+This runs inside every collective, on any thread, so it takes no lock and writes nothing.
+"""
+
+import collections
+import itertools
+import os
+import sys
+import threading
+import weakref
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+from rankfilter.identity.ranks import as_ranges
+from rankfilter.read.bandwidth import POINT_TO_POINT
+
+
+@dataclass(eq=False)
+class Group:
+    name: str  # torch's, which is the same on all its ranks.
+    ranks: list[int]
+    text: str
+    numbers: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
+    latest: "Call | None" = None
+    without_future: set[str] = field(default_factory=set)
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    op: str
+    bytes: int
+    group: Group
+    number: int  # Of the group's collectives; 0 for point-to-point.
+    thread: int
+    start: float
+    is_async: bool = False
+    peer: int | None = None
+    backward: int = -1  # Which backward pass launched it, if nothing waits for it before that ends.
+    follows: bool = False  # Nobody waited for the group's last call before this one began.
+    before: "Call | None" = None  # The part before, of a call that is made of several.
+    parts_left: int = 0
+    latency: float | None = None
+    waited: float | None = None  # Where it differs from the latency.
+    stalled: bool = False
+    events: Any = None  # On a GPU, those of its start and end.
+
+
+under_way: dict[Call, float] = {}  # Each with the time from which it counts as waiting.
+ended: collections.deque[Call] = collections.deque()
+groups: dict[tuple[str, str], Group] = {}
+_group_of: "weakref.WeakKeyDictionary[Any, Group]" = weakref.WeakKeyDictionary()
+
+
+def group_of(process_group: Any) -> Group:
+    if (group := _group_of.get(process_group)) is None:
+        try:
+            ranks = sys.modules["torch.distributed"].get_process_group_ranks(process_group)
+            name = process_group.group_name
+        except (KeyError, ValueError, RuntimeError):  # One that was made without torch.distributed's knowledge.
+            ranks, name = list(range(process_group.size())), "unnamed"
+        text = as_ranges(ranks)
+        group = _group_of[process_group] = groups.setdefault((name, text), Group(name, ranks, text))
+    return group
+
+
+def begin(op: str, size: int, group: Group, before: Call | None = None) -> Call:
+    is_collective = op not in POINT_TO_POINT
+    number = before.number if before else next(group.numbers) if is_collective else 0
+    call = Call(op, size, group, number, threading.get_ident(), perf_counter(), before=before)
+    under_way[call] = call.start
+    if is_collective:
+        group.latest = call
+    return call
+
+
+def end(call: Call, latency: float | None) -> None:
+    """`latency` is None if it is unknown."""
+    if earlier := call.before:
+        call.start, call.stalled, call.before = earlier.start, call.stalled or earlier.stalled, None
+        latency = latency and latency + (earlier.latency or 0)
+    call.latency = latency
+    if not call.parts_left:
+        ended.append(call)
+    under_way.pop(call, None)
+
+
+def drop(call: Call) -> None:
+    """It failed, and so says nothing of the op's speed."""
+    under_way.pop(call, None)
+
+
+def _after_fork() -> None:
+    for table in (under_way, ended, groups, _group_of):
+        table.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

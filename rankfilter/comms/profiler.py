@@ -1,0 +1,88 @@
+"""`profile`: the handle by which a program turns the timing of collectives on and off."""
+
+import math
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from rankfilter.comms import endings, fallback, recorder, tap
+from rankfilter.comms.ops import FUNCTIONS
+from rankfilter.read.bandwidth import OpStats
+from rankfilter.startup.imports import after_import
+from rankfilter.write.sink import warn
+
+_lock = threading.RLock()
+_uninstall: Callable[[], object] | None = None
+_warned = False
+
+
+def profile(ops: Iterable[str] | None = None, verbose: bool = False, stall_after: float | None = 300) -> "Profiler":
+    """A profiler of this rank's collectives. Use it in a ``with`` block, or call its `start` and `stop`.
+
+    Start it at the same point of the program on every rank, since calls are matched by counting them.
+
+    :param ops: the ops to count, such as ``["all_reduce"]``; by default all. Stalls are seen in all.
+    :param verbose: also log each call, at INFO.
+    :param stall_after: seconds after which a call that is still open is logged as an ERROR; None for never.
+    """
+    names = None if ops is None else [ops] if isinstance(ops, str) else list(ops)
+    for name in names or ():
+        if not isinstance(name, str) or name not in FUNCTIONS:
+            known = ", ".join(sorted({op.name for op in FUNCTIONS.values()}))
+            raise ValueError(f"ops: cannot read {name!r}; use some of {known}")
+    if stall_after is not None and not (type(stall_after) in (int, float) and stall_after > 0):
+        raise ValueError(f"stall_after: expected a number of seconds above 0, or None, got {stall_after!r}")
+    wanted = None if names is None else {FUNCTIONS[name].name for name in names}
+    return Profiler(recorder.Listener(wanted, bool(verbose), stall_after or math.inf))
+
+
+class Profiler:
+    """Made by `profile`. Several may run at once: each has its own summary, and the rank's file has each call once."""
+
+    def __init__(self, listener: recorder.Listener) -> None:
+        self._listener = listener
+
+    def start(self) -> "Profiler":
+        """Begin, or go on after `stop`. If torch isn't imported yet, it takes effect when it is."""
+        with _lock:
+            if self._listener not in recorder.listeners:
+                recorder.add(self._listener)
+                after_import("torch", _install)
+        return self
+
+    def stop(self) -> None:
+        """Write out what was measured. When the last profiler stops, torch is as it was."""
+        global _uninstall
+        with _lock:
+            if self._listener in recorder.listeners:
+                recorder.remove(self._listener)
+            if _uninstall and not recorder.listeners:
+                _uninstall()
+                _uninstall = None
+                endings.restore()
+
+    def summary(self) -> list[OpStats]:
+        """This rank's calls that have ended, by op, size and group, the most time first. It is no collective."""
+        return recorder.rows(self._listener)
+
+    def __enter__(self) -> "Profiler":
+        return self.start()
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+
+def _install(torch: Any) -> None:
+    global _uninstall, _warned
+    with _lock:
+        if _uninstall or not recorder.listeners or not torch.distributed.is_available():
+            return
+        try:
+            _uninstall = tap.install(torch)
+        except Exception as error:
+            _uninstall = fallback.install(torch)
+            if not _warned:
+                _warned = warn(
+                    f"this torch lacks the profiler's hooks ({error!r}), so it sees only calls of torch.distributed's "
+                    "own functions, and not DDP's or DTensor's traffic"
+                )

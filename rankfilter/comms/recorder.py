@@ -1,0 +1,178 @@
+"""The one thread behind all profilers: it counts the calls that have ended, writes them in batches, and sees stalls."""
+
+import atexit
+import logging
+import math
+import os
+import threading
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+from rankfilter.comms import calls, endings, gpu, stalls
+from rankfilter.comms.calls import Call
+from rankfilter.read.bandwidth import OpStats, Table
+from rankfilter.schema import COMMS_LOGGER
+from rankfilter.write import lifecycle
+from rankfilter.write.direct import to_files
+from rankfilter.write.sink import own_record, warn
+
+_BATCH_SECONDS = 1.0
+_BATCH_CALLS = 1_000
+
+
+@dataclass(eq=False)
+class Listener:
+    """What one profiler wants, and what it has heard."""
+
+    ops: Collection[str] | None
+    verbose: bool
+    stall_after: float
+    table: Table = field(default_factory=Table)
+
+
+listeners: list[Listener] = []
+_lock = threading.RLock()
+_thread: threading.Thread | None = None
+_wake = threading.Event()
+_broken = False
+_epoch = perf_counter()
+_rows: list[list[Any]] = []
+_kinds: dict[tuple[Any, ...], int] = {}
+_entered: list[list[Any]] = []
+
+
+def is_on() -> bool:
+    """Asked before each call. The thread starts with the first, so a process without collectives has none."""
+    global _thread
+    if _broken or not listeners:
+        return False
+    if _thread is None:
+        _thread = threading.Thread(target=_watch, args=(_wake,), name="rankfilter.comms", daemon=True)
+        _thread.start()
+    if len(calls.ended) > 10 * _BATCH_CALLS:  # The thread can't keep up, and memory must stay flat.
+        count()
+    return True
+
+
+def give_up(error: Exception) -> None:
+    global _broken
+    if not _broken:
+        _broken = True
+        warn(f"the collectives profiler failed and is now off; the job goes on: {error!r}")
+
+
+def add(listener: Listener) -> None:
+    flush()  # What ended earlier is not this one's.
+    listeners.append(listener)
+    _restart()  # Its `stall_after` may be shorter than the thread's sleep.
+
+
+def remove(listener: Listener) -> None:
+    flush()
+    listeners.remove(listener)
+    _restart()
+
+
+def _restart() -> None:
+    global _thread, _wake
+    _wake.set()
+    _thread, _wake = None, threading.Event()
+    if calls.under_way:
+        is_on()
+
+
+def _watch(stop: threading.Event) -> None:
+    written = perf_counter()
+    try:
+        while not _broken and (now := listeners[:]):
+            limit = min(listener.stall_after for listener in now)
+            if stop.wait(max(0.01, min(limit / 4, 0.05 if any(x.verbose for x in now) else 0.25))):
+                return
+            count()
+            if perf_counter() - written >= min(_BATCH_SECONDS, limit / 2):
+                written = perf_counter()
+                _write()
+            stalls.report(limit)
+    except Exception as error:
+        give_up(error)
+
+
+def count() -> None:
+    """Take in the calls that have ended."""
+    with _lock:
+        for _ in range(len(calls.ended)):
+            call = calls.ended.popleft()
+            if call.stalled:
+                stalls.report_end(call)
+            hearing = [x for x in listeners if x.ops is None or call.op in x.ops]
+            for listener in hearing:
+                listener.table.add(call.op, call.bytes, call.group.text, len(call.group.ranks), call.latency)
+            if hearing:
+                _add_row(call)
+            if any(listener.verbose for listener in hearing):
+                _say(call)
+
+
+def _add_row(call: Call) -> None:
+    kind = _kinds.setdefault((call.op, call.bytes, call.group.name, call.group.text), len(_kinds))
+    times = (call.start - _epoch, call.latency, call.waited)
+    _rows.append([kind, call.number, *(None if t is None else round(t * 1e6) for t in times), int(call.follows)])
+    if len(_rows) >= _BATCH_CALLS:
+        _write()
+
+
+def _say(call: Call) -> None:
+    took = "an unknown time" if call.latency is None else f"{call.latency * 1e3:.3f} ms"
+    fields = {"op": call.op, "bytes": call.bytes, "group": call.group.text, "call": call.number}
+    logging.getLogger(COMMS_LOGGER).info("%s of %d bytes took %s", call.op, call.bytes, took, extra=fields)
+
+
+def _write() -> None:
+    global _entered, _kinds, _rows
+    with _lock:
+        latest = [call for group in list(calls.groups.values()) if (call := group.latest)]
+        entered = [[call.group.name, call.group.text, call.number, call.op] for call in latest]
+        if _rows or (listeners and entered != _entered):
+            batch = {"kinds": list(_kinds), "calls": _rows, "entered": entered}
+            _entered, _kinds, _rows = entered, {}, []
+            to_files(own_record(logging.INFO, "timings of collectives", COMMS_LOGGER, comms=batch))
+
+
+def flush() -> None:
+    try:
+        endings.settle()
+        gpu.read_events(all_of_them=True)
+        count()
+        _write()
+    except Exception as error:
+        give_up(error)
+
+
+def rows(listener: Listener) -> list[OpStats]:
+    with _lock:
+        flush()
+        return listener.table.rows()
+
+
+@atexit.register
+def _at_exit() -> None:
+    """A rank that is failing must not linger. At worst it then ends by SIGABRT, with its traceback already out."""
+    flush()  # Now too, in case the rank is killed while it waits.
+    endings.outlast_callbacks(1.0 if lifecycle.fatal_error() else math.inf)
+    endings.forget()
+    flush()
+    _wake.set()
+
+
+def _after_fork() -> None:
+    global _entered, _kinds, _lock, _rows, _thread, _wake
+    _entered, _kinds, _rows, _lock, _thread, _wake = [], {}, [], threading.RLock(), None, threading.Event()
+    endings.forget()
+    gpu.forget()
+
+
+lifecycle.before_end.append(_at_exit)  # A child of multiprocessing may skip atexit.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,51 @@
+"""Logs a call that has been open too long, and again if it ends after all."""
+
+import logging
+import sys
+import threading
+import traceback
+from time import perf_counter
+
+from rankfilter.comms import calls, gpu
+from rankfilter.comms.calls import Call
+from rankfilter.schema import COMMS_LOGGER
+from rankfilter.write.sink import own_record
+
+
+def report(limit: float) -> None:
+    """Of each group, the oldest call only: those behind it wait for it."""
+    now = perf_counter()
+    if all(now - since < limit for since in calls.under_way.copy().values()):
+        return
+    gpu.read_events(all_of_them=True)  # Only now: reading from this thread could spoil a CUDA graph's capture.
+    seen = set()
+    for call, since in calls.under_way.copy().items():
+        if (key := (call.group, call.peer)) not in seen and not call.stalled and now - since >= limit:
+            call.stalled = True
+            _log(logging.ERROR, call, "open", f"is still open after {now - since:.0f} s", _stack(call))
+        seen.add(key)
+
+
+def report_end(call: Call) -> None:
+    _log(logging.WARNING, call, "over", "has ended after all", None)
+
+
+def _stack(call: Call) -> str:
+    """Where the thread that launched it is now. Autograd's threads have no Python frames."""
+    frames = sys._current_frames()
+    stack = traceback.extract_stack(frames.get(call.thread) or frames[threading.main_thread().ident or 0])
+    shown = [frame for frame in stack if "rankfilter/comms" not in frame.filename]
+    return "Stack (most recent call last):\n" + "".join(traceback.format_list(shown)).rstrip()
+
+
+def _log(level: int, call: Call, state: str, text: str, stack: str | None) -> None:
+    group = call.group
+    which = f"call {call.number} of ranks {group.text}" if call.number else f"with rank {call.peer}"
+    fields = {"op": call.op, "bytes": call.bytes, "group": group.text, "group_name": group.name, "call": call.number}
+    if not call.number:
+        fields["peer"], which = call.peer, which.replace("rank None", "any rank")
+    message = f"{call.op} ({which}) {text}"
+    # Through root, as a dictConfig may have disabled our logger. Its end goes wherever its beginning went.
+    logging.root.handle(
+        own_record(level, message, COMMS_LOGGER, stall=state, stack_info=stack, all_ranks=True, **fields)
+    )

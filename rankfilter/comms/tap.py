@@ -1,0 +1,146 @@
+"""A kernel on each of the dispatcher's `c10d::` operators. All of the profiler's private torch API is here.
+
+Every call passes these, also DDP's from C++, a compiled graph's, and that of a function that was imported early.
+"""
+
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from time import perf_counter
+from types import FrameType
+from typing import Any
+
+from rankfilter.comms import calls, endings, gpu, recorder
+from rankfilter.comms.calls import Call
+from rankfilter.comms.ops import OBJECT_FUNCTIONS, OPERATORS, Op
+from rankfilter.read.bandwidth import POINT_TO_POINT
+
+_C10D_FILES = ("distributed_c10d.py", "c10d_logger.py")
+_parts = threading.local()  # `last`: the latest part of an object function, and where in that function it was.
+
+
+def install(torch: Any) -> Callable[[], object]:
+    """Returns what takes the kernels out again. Raises, and changes nothing, if torch lacks a part."""
+    names = [name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")]
+    operators = [_Operator(torch, name) for name in names if "process_group" in _parameters(torch, name)]
+    if not operators:
+        raise LookupError("no c10d operators")
+    library = torch.library.Library("c10d", "IMPL")
+    remove: Callable[[], object] = library._destroy
+    try:
+        for operator in operators:
+            library.impl(operator.name, operator.kernel, "BackendSelect", with_keyset=True)
+    except Exception:
+        remove()
+        raise
+    with suppress(AttributeError):  # After a graph break, torch.compile would otherwise compile the kernel itself.
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(_Operator.kernel.__code__, frames._FrameExecStrategy(skip, skip))
+    return remove
+
+
+def _parameters(torch: Any, name: str) -> list[str]:
+    return [argument.name for argument in getattr(torch.ops.c10d, name).default._schema.arguments]
+
+
+class _Operator:
+    def __init__(self, torch: Any, name: str) -> None:
+        self.name, self._op = name, OPERATORS.get(name, Op(name.strip("_"), None))
+        self._redispatch = getattr(torch.ops.c10d, name).default.redispatch
+        self._below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+        self._unbox_group, self._unbox_work = torch.distributed.ProcessGroup.unbox, torch.distributed.Work.unbox
+        self._callback_work = getattr(torch._C._distributed_c10d, "PythonCallbackWork", None)
+        self._backward_id = torch._C._current_graph_task_id
+        positions = {name: position for position, name in enumerate(_parameters(torch, name))}
+        self._group_at, self._async_at = positions["process_group"], positions.get("async_op", 99)
+        self._peer_at = positions.get("dst", positions.get("src"))
+
+    def kernel(self, keyset: Any, *args: Any) -> Any:
+        call = device = None
+        try:
+            if recorder.is_on() and (device := _device(args[: self._group_at])):
+                call = self._begin(args, device, sys._getframe().f_back)
+        except Exception as error:
+            recorder.give_up(error)
+        if call is None:
+            return self._redispatch(keyset & self._below, *args)
+        try:
+            result = self._redispatch(keyset & self._below, *args)
+        except BaseException:
+            calls.drop(call)
+            raise
+        try:
+            return self._watch(call, result, device)
+        except Exception as error:
+            recorder.give_up(error)
+            return result
+
+    def _begin(self, args: tuple[Any, ...], device: Any, caller: FrameType | None) -> Call | None:
+        if device.type == "meta" or (device.type == "cuda" and gpu.is_capturing()):
+            return None
+        op, group = self._op, calls.group_of(self._unbox_group(args[self._group_at]))
+        size, last = op.bytes_of(args[op.argument or 0], len(group.ranks)), group.latest
+        if (frame := _object_function(caller)) is None:
+            call = calls.begin(op.name, size, group)
+        else:
+            name, (before, position) = frame.f_code.co_name, getattr(_parts, "last", (None, 0))
+            if not (before and before.op == name and before.parts_left and frame.f_lasti > position):
+                before = None
+            call = calls.begin(name, size, group, before)
+            call.parts_left = (before.parts_left if before else OBJECT_FUNCTIONS[name]) - 1
+            _parts.last = call, frame.f_lasti
+        call.is_async = args[self._async_at] if self._async_at < len(args) else True  # A default isn't passed.
+        if self._peer_at is not None and 0 <= args[self._peer_at] < len(group.ranks):
+            call.peer = group.ranks[args[self._peer_at]]
+        if call.is_async and call.number:
+            # DDP's buckets overlap its backward pass. DTensor's calls, which come through `torch.ops`, block it.
+            if not (caller and caller.f_code.co_filename.endswith("_ops.py")):
+                call.backward = self._backward_id()
+            if last and last.is_async:
+                overlaps = last in calls.under_way and device.type == "cpu"
+                call.follows = overlaps or call.backward == last.backward != -1
+        if device.type == "cuda":
+            gpu.started(call, device)
+        return call
+
+    def _watch(self, call: Call, result: Any, device: Any) -> Any:
+        if result is None:  # monitored_barrier blocks.
+            calls.end(call, perf_counter() - call.start)
+            return result
+        boxed = result[-1] if isinstance(result, tuple) else result
+        work = None if boxed is None else self._unbox_work(boxed)
+        if device.type == "cuda":
+            gpu.launched(call, work, device)
+        elif device.type != "cpu" or work is None:
+            calls.end(call, None)
+        elif endings.by_future(call, work):
+            pass
+        elif call.op in POINT_TO_POINT or self._callback_work is None:  # Their Work has methods that must stay.
+            endings.by_wait(call, work)
+        else:  # DTensor waits from C++, where only a Work of ours can see it.
+            calls.drop(call)
+            first = [call]
+
+            def wait(timeout: Any) -> Any:
+                return endings.timed_wait(first.pop(), work.wait, timeout) if first else work.wait(timeout)
+
+            ours = self._callback_work(wait).boxed()
+            return (*result[:-1], ours) if isinstance(result, tuple) else ours
+        return result
+
+
+def _device(tensors: Any) -> Any:
+    if not isinstance(tensors, list | tuple):
+        return tensors.device
+    return next(filter(None, map(_device, tensors)), None)
+
+
+def _object_function(frame: FrameType | None) -> FrameType | None:
+    """The frame of the function, such as all_gather_object, of which this operator is a part."""
+    while frame and frame.f_code.co_filename.endswith(_C10D_FILES):
+        if frame.f_code.co_name in OBJECT_FUNCTIONS:
+            return frame
+        frame = frame.f_back
+    return None

@@ -1,0 +1,68 @@
+"""Reads the profiler's batches back: the table of a launch's collectives, and each rank's part in each call."""
+
+import heapq
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from rankfilter.identity.ranks import members_of
+from rankfilter.read.bandwidth import OpStats, Table
+from rankfilter.read.launches import Launch, Launches
+from rankfilter.read.reader import Reader
+from rankfilter.read.records import Row
+from rankfilter.read.sources import Note, Source
+from rankfilter.read.stragglers import Straggler, Waits
+from rankfilter.schema import COMMS_LOGGER
+
+
+class Timings(NamedTuple):
+    ops: list[OpStats]
+    stragglers: list[Straggler]
+
+
+def batch_of(row: Row) -> Any:
+    """The field `comms`, if the row is one of the profiler's batches."""
+    return dict(row[6]).get("comms") if row[2] == COMMS_LOGGER else None
+
+
+def is_profiled(launch: Launch) -> bool:
+    return any(process.entered is not None for process in launch.processes())
+
+
+def timings(sources: list[Source], launches: Launches, launch: Launch, note: Note) -> Timings:
+    profiled = {rank for rank, processes in launch.ranks.items() if any(p.entered is not None for p in processes)}
+    table, waits = Table(), Waits(profiled)
+    block = min(1 << 18, max(2048, 4_000_000 // max(len(sources), 1)))
+    readers = [_calls(source, block, launches, launch, note) for source in sources]
+    # Side by side, by each rank's own stopwatch, so that few calls wait for the other ranks' parts.
+    for _, rank, calls in heapq.merge(*readers, key=lambda batch: batch[0]):
+        for start, number, latency, waited, follows, (op, size, name, group, members) in calls:
+            table.add(op, size, group, len(members), latency, rank)
+            if rank is not None:
+                waits.add(rank, op, (name, members), number, start, latency if waited is None else waited, follows)
+    return Timings(table.rows(), waits.stragglers())
+
+
+def _calls(source: Source, block: int, launches: Launches, launch: Launch, note: Note) -> Iterator[Any]:
+    """For each batch: how far its rank has got, the rank, and the calls in the order of their start."""
+    origin = None
+    for rows in Reader(source, note).batches(block):
+        for row in rows:
+            if (batch := batch_of(row)) is None or launches.of(row)[0] is not launch:
+                continue
+            try:
+                kinds = [(str(op), int(size), str(name), g, members_of(g)) for op, size, name, g in batch["kinds"]]
+                calls = [
+                    (start / 1e6, int(number), _seconds(latency), _seconds(waited), bool(follows), kinds[kind])
+                    for kind, number, start, latency, waited, follows, *_ in batch["calls"]
+                ]
+            except (LookupError, TypeError, ValueError):
+                note(f"{source.name}: passed over a damaged batch of timings")
+                continue
+            if calls:
+                calls.sort(key=lambda call: call[0])
+                origin = calls[0][0] if origin is None else origin
+                yield calls[-1][0] - origin, row[4].rank, calls
+
+
+def _seconds(microseconds: int | None) -> float | None:
+    return None if microseconds is None else microseconds / 1e6
