@@ -16,13 +16,11 @@ from torch import nn
 
 import rankfilter
 
-ROUNDS = 30
 
-
-def measure(step, repeats, clock):
+def measure(step, repeats, rounds, clock):
     """The time of a step without the profiler, and what that adds: medians over rounds that take turns."""
     times = {False: [], True: []}
-    for on in (False, True) * ROUNDS:
+    for on in (False, True) * rounds:
         with rankfilter.comms.profile() if on else contextlib.nullcontext() as profiler:
             step()
             start = clock()
@@ -44,7 +42,7 @@ def main(calls):
         "all_reduce": lambda: dist.all_reduce(one),
         "async all_reduce": lambda: dist.all_reduce(one, async_op=True).wait(),
     }.items():
-        off, more = measure(step, 500, time.process_time)
+        off, more = measure(step, 500, 30, time.process_time)
         say(f"{title:<18}{off * 1e6:6.0f} us of CPU, and {more * 1e6:.0f} more (goal 120): {1 + more / off:.2f} times")
 
     with rankfilter.comms.profile():
@@ -57,7 +55,7 @@ def main(calls):
         nn.Sequential(*(nn.Linear(512, 512) for _ in range(8))), bucket_cap_mb=2
     )
     batch = torch.ones(320, 512)
-    off, more = measure(lambda: model(batch).sum().backward(), 8, time.perf_counter)
+    off, more = measure(lambda: model(batch).sum().backward(), 2, 300, time.perf_counter)
     say(f"{'DDP step':<18}{off * 1e3:6.1f} ms, and {more / off:.1%} more (goal 2%)")
 
 

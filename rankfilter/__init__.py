@@ -8,7 +8,7 @@ from importlib import import_module
 
 TYPE_CHECKING = False  # Type checkers know this name, and importing `typing` for it takes milliseconds.
 if TYPE_CHECKING:
-    from rankfilter import comms
+    from rankfilter import comms, events
     from rankfilter.identity.current import Identity, set_identity, whoami
     from rankfilter.primary.choice import is_primary, primary_only
     from rankfilter.primary.run_once import run_once
@@ -36,6 +36,7 @@ __all__ = [
     "comms",
     "configure",
     "context",
+    "events",
     "is_primary",
     "log_errors",
     "primary_only",
@@ -68,7 +69,7 @@ _MODULES = {
 if not TYPE_CHECKING:  # Hidden from type checkers, so that they still catch a misspelt name.
 
     def __getattr__(name: str) -> object:
-        if name == "comms":
+        if name in ("comms", "events"):
             return import_module(f"rankfilter.{name}")
         if name not in _MODULES:
             raise AttributeError(f"module 'rankfilter' has no attribute {name!r}")

@@ -21,6 +21,8 @@ STACKS_SUFFIX = ".stacks"
 OWN_LOGGER = "rankfilter"
 # The profiler's. Its batches have the field `comms`, and its reports of stalls the field `stall`.
 COMMS_LOGGER = "rankfilter.comms"
+# That of typed events, which have the fields `event` and `event_data`.
+EVENTS_LOGGER = "rankfilter.events"
 
 
 @dataclass(frozen=True)

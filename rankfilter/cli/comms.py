@@ -67,4 +67,8 @@ def verdict(found: Timings) -> list[str]:
         f"of {one.calls:,} calls, {one.share:.0%} of the time"
         for one in found.stragglers
     ]
+    if not found.compared:
+        return [
+            "no call here ends on all ranks together, as an all-reduce or a barrier does, so none shows a slow rank"
+        ]
     return lines[:10] + [f"and {len(lines) - 10} more ranks"] * (len(lines) > 10) or ["no rank stands out as slow"]

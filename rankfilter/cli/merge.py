@@ -20,10 +20,10 @@ import orjson
 
 from rankfilter.cli import output
 from rankfilter.identity.ranks import parse_ranks
-from rankfilter.read.events import as_object, summary
 from rankfilter.read.fold import Event, fold
 from rankfilter.read.launches import Launch, Launches
 from rankfilter.read.records import Row, level_number, parse_time
+from rankfilter.read.summary import as_object, summary
 
 _STYLES = {"DEBUG": "dim", "WARNING": "yellow", "ERROR": "red", "CRITICAL": "bold red"}
 

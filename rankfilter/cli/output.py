@@ -32,24 +32,29 @@ def wants_colour() -> bool:
 
 
 @contextmanager
-def reading(args: argparse.Namespace, passes: int, bar: bool) -> Iterator[tuple[list[Source], Note]]:
-    """The input, and a function for notes on it. Those go to stderr at the end, each once."""
-    notes: dict[str, None] = {}
-    more = 0
+def notes(args: argparse.Namespace) -> Iterator[Note]:
+    """A function for notes on the input. Those go to stderr at the end, each once."""
+    texts: dict[str, None] = {}
 
     def note(text: str) -> None:
-        nonlocal more
-        if len(notes) < _MAX_NOTES:
-            notes[text] = None
-        elif text not in notes:
-            more += 1
+        texts[text if len(texts) < _MAX_NOTES or text in texts else "and more of the kind"] = None
 
     try:
-        with opened(args.paths, note) as sources, _progress(bar * passes * sum(s.size for s in sources)) as advance:
-            yield [replace(source, advance=advance) for source in sources], note
+        yield note
     finally:
-        for text in [*notes, *(["and more of the kind"] if more else [])]:
+        for text in texts:
             print(f"rankfilter {args.name}: {as_text(text)}", file=sys.stderr)
+
+
+@contextmanager
+def reading(args: argparse.Namespace, passes: int, bar: bool) -> Iterator[tuple[list[Source], Note]]:
+    """The input, and a function for notes on it."""
+    with (
+        notes(args) as note,
+        opened(args.paths, note) as sources,
+        _progress(bar * passes * sum(source.size for source in sources)) as advance,
+    ):
+        yield [replace(source, advance=advance) for source in sources], note
 
 
 @contextmanager

@@ -36,6 +36,7 @@ class Call:
     thread: int
     start: float
     is_async: bool = False
+    caller: str = ""  # The file of the Python frame that launched it.
     peer: int | None = None
     backward: int = -1  # Which backward pass launched it, if nothing waits for it before that ends.
     follows: bool = False  # Nobody waited for the group's last call before this one began.
@@ -49,7 +50,7 @@ class Call:
 
 under_way: dict[Call, float] = {}  # Each with the time from which it counts as waiting.
 ended: collections.deque[Call] = collections.deque()
-groups: dict[tuple[str, str], Group] = {}
+counters: dict[tuple[str, str], "itertools.count[int]"] = {}  # They go on if a group is made again under its name.
 _group_of: "weakref.WeakKeyDictionary[Any, Group]" = weakref.WeakKeyDictionary()
 
 
@@ -61,8 +62,15 @@ def group_of(process_group: Any) -> Group:
         except (KeyError, ValueError, RuntimeError):  # One that was made without torch.distributed's knowledge.
             ranks, name = list(range(process_group.size())), "unnamed"
         text = as_ranges(ranks)
-        group = _group_of[process_group] = groups.setdefault((name, text), Group(name, ranks, text))
+        numbers = counters.setdefault((name, text), itertools.count(1))
+        group = _group_of[process_group] = Group(name, ranks, text, numbers)
     return group
+
+
+def latest() -> list[Call]:
+    """The last collective of each group that still exists."""
+    groups = [_group_of.get(found) for reference in _group_of.keyrefs() if (found := reference()) is not None]
+    return [group.latest for group in groups if group and group.latest]
 
 
 def begin(op: str, size: int, group: Group, before: Call | None = None) -> Call:
@@ -92,7 +100,7 @@ def drop(call: Call) -> None:
 
 
 def _after_fork() -> None:
-    for table in (under_way, ended, groups, _group_of):
+    for table in (under_way, ended, counters, _group_of):
         table.clear()
 
 

@@ -18,7 +18,7 @@ _latest = threading.local()
 _original_wait: Any = None
 
 
-def by_future(call: Call, work: Any) -> bool:
+def by_future(call: Call, work: Any, now: bool) -> bool:
     """Time the call by its future. False if it has none, as gloo's send, recv and reduce_scatter don't."""
     if call.op in call.group.without_future:
         return False
@@ -27,7 +27,7 @@ def by_future(call: Call, work: Any) -> bool:
     except RuntimeError:
         call.group.without_future.add(call.op)
         return False
-    if call.is_async:
+    if not now:
         by_callback(call, future)
     else:  # The caller is about to wait anyway, and will get any error then. This spares a change of thread.
         with suppress(Exception):
@@ -67,7 +67,7 @@ def outlast_callbacks(limit: float) -> None:
     deadline = perf_counter() + limit
     while _awaited and perf_counter() < deadline:
         time.sleep(0.002)
-    if calls.groups:
+    if calls.counters:
         time.sleep(0.02)
 
 

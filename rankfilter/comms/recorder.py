@@ -4,6 +4,7 @@ import atexit
 import logging
 import math
 import os
+import sys
 import threading
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from rankfilter.write.sink import own_record, warn
 
 _BATCH_SECONDS = 1.0
 _BATCH_CALLS = 1_000
+_FAILING_SECONDS = 30.0  # That a rank which has raised waits at most for its calls; then it may end by SIGABRT.
 
 
 @dataclass(eq=False)
@@ -36,7 +38,7 @@ listeners: list[Listener] = []
 _lock = threading.RLock()
 _thread: threading.Thread | None = None
 _wake = threading.Event()
-_broken = False
+_broken = _is_forked = False
 _epoch = perf_counter()
 _rows: list[list[Any]] = []
 _kinds: dict[tuple[Any, ...], int] = {}
@@ -109,15 +111,16 @@ def count() -> None:
             hearing = [x for x in listeners if x.ops is None or call.op in x.ops]
             for listener in hearing:
                 listener.table.add(call.op, call.bytes, call.group.text, len(call.group.ranks), call.latency)
-            if hearing:
-                _add_row(call)
+            if listeners:  # An op that nobody asked for still tells where the rank's time went.
+                _add_row(call, call.bytes if hearing else None)
             if any(listener.verbose for listener in hearing):
                 _say(call)
 
 
-def _add_row(call: Call) -> None:
-    kind = _kinds.setdefault((call.op, call.bytes, call.group.name, call.group.text), len(_kinds))
-    times = (call.start - _epoch, call.latency, call.waited)
+def _add_row(call: Call, size: int | None) -> None:
+    kind = _kinds.setdefault((call.op, size, call.group.name, call.group.text), len(_kinds))
+    in_background = not call.number and call.thread != threading.main_thread().ident  # As a listener's recv is.
+    times = (call.start - _epoch, call.latency, 0 if in_background else call.waited)
     _rows.append([kind, call.number, *(None if t is None else round(t * 1e6) for t in times), int(call.follows)])
     if len(_rows) >= _BATCH_CALLS:
         _write()
@@ -132,8 +135,7 @@ def _say(call: Call) -> None:
 def _write() -> None:
     global _entered, _kinds, _rows
     with _lock:
-        latest = [call for group in list(calls.groups.values()) if (call := group.latest)]
-        entered = [[call.group.name, call.group.text, call.number, call.op] for call in latest]
+        entered = [[call.group.name, call.group.text, call.number, call.op] for call in calls.latest()]
         if _rows or (listeners and entered != _entered):
             batch = {"kinds": list(_kinds), "calls": _rows, "entered": entered}
             _entered, _kinds, _rows = entered, {}, []
@@ -158,21 +160,22 @@ def rows(listener: Listener) -> list[OpStats]:
 
 @atexit.register
 def _at_exit() -> None:
-    """A rank that is failing must not linger. At worst it then ends by SIGABRT, with its traceback already out."""
     flush()  # Now too, in case the rank is killed while it waits.
-    endings.outlast_callbacks(1.0 if lifecycle.fatal_error() else math.inf)
-    endings.forget()
+    parent = getattr(sys.modules.get("multiprocessing"), "parent_process", None)
+    if not (_is_forked and parent and parent()):  # Such a child leaves without shutting Python down.
+        endings.outlast_callbacks(_FAILING_SECONDS if lifecycle.fatal_error() else math.inf)
     flush()
     _wake.set()
 
 
 def _after_fork() -> None:
-    global _entered, _kinds, _lock, _rows, _thread, _wake
+    global _entered, _kinds, _lock, _rows, _thread, _wake, _is_forked
+    _is_forked = True
     _entered, _kinds, _rows, _lock, _thread, _wake = [], {}, [], threading.RLock(), None, threading.Event()
     endings.forget()
     gpu.forget()
 
 
-lifecycle.before_end.append(_at_exit)  # A child of multiprocessing may skip atexit.
+lifecycle.before_end.append(flush)  # A child of multiprocessing may skip atexit.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

@@ -17,6 +17,7 @@ from rankfilter.comms.ops import OBJECT_FUNCTIONS, OPERATORS, Op
 from rankfilter.read.bandwidth import POINT_TO_POINT
 
 _C10D_FILES = ("distributed_c10d.py", "c10d_logger.py")
+_OPS_FILE = "_ops.py"  # Functional collectives, as DTensor's and compiled graphs' are, come through `torch.ops`.
 _parts = threading.local()  # `last`: the latest part of an object function, and where in that function it was.
 
 
@@ -94,9 +95,9 @@ class _Operator:
         call.is_async = args[self._async_at] if self._async_at < len(args) else True  # A default isn't passed.
         if self._peer_at is not None and 0 <= args[self._peer_at] < len(group.ranks):
             call.peer = group.ranks[args[self._peer_at]]
+        call.caller = caller.f_code.co_filename if caller else ""
         if call.is_async and call.number:
-            # DDP's buckets overlap its backward pass. DTensor's calls, which come through `torch.ops`, block it.
-            if not (caller and caller.f_code.co_filename.endswith("_ops.py")):
+            if not call.caller.endswith(_OPS_FILE):  # DDP's buckets overlap its backward pass; DTensor's block it.
                 call.backward = self._backward_id()
             if last and last.is_async:
                 overlaps = last in calls.under_way and device.type == "cpu"
@@ -115,11 +116,11 @@ class _Operator:
             gpu.launched(call, work, device)
         elif device.type != "cpu" or work is None:
             calls.end(call, None)
-        elif endings.by_future(call, work):
+        elif endings.by_future(call, work, now=not call.is_async and call.caller.endswith(_C10D_FILES)):
             pass
-        elif call.op in POINT_TO_POINT or self._callback_work is None:  # Their Work has methods that must stay.
+        elif call.op in POINT_TO_POINT or not (call.caller.endswith(_OPS_FILE) and self._callback_work):
             endings.by_wait(call, work)
-        else:  # DTensor waits from C++, where only a Work of ours can see it.
+        else:  # Only C++ gets this Work and waits for it, which a Work of ours alone can see.
             calls.drop(call)
             first = [call]
 

@@ -17,6 +17,7 @@ from rankfilter.schema import COMMS_LOGGER
 class Timings(NamedTuple):
     ops: list[OpStats]
     stragglers: list[Straggler]
+    compared: bool  # Whether any call could show a straggler.
 
 
 def batch_of(row: Row) -> Any:
@@ -36,10 +37,13 @@ def timings(sources: list[Source], launches: Launches, launch: Launch, note: Not
     # Side by side, by each rank's own stopwatch, so that few calls wait for the other ranks' parts.
     for _, rank, calls in heapq.merge(*readers, key=lambda batch: batch[0]):
         for start, number, latency, waited, follows, (op, size, name, group, members) in calls:
-            table.add(op, size, group, len(members), latency, rank)
+            if size is not None:
+                table.add(op, size, group, len(members), latency, rank)
             if rank is not None:
-                waits.add(rank, op, (name, members), number, start, latency if waited is None else waited, follows)
-    return Timings(table.rows(), waits.stragglers())
+                end = start + (latency or 0)
+                waits.add(rank, op, (name, members), number, start if waited is None else end - waited, end, follows)
+    stragglers = waits.stragglers()
+    return Timings(table.rows(), stragglers, waits.has_compared)
 
 
 def _calls(source: Source, block: int, launches: Launches, launch: Launch, note: Note) -> Iterator[Any]:
@@ -50,7 +54,9 @@ def _calls(source: Source, block: int, launches: Launches, launch: Launch, note:
             if (batch := batch_of(row)) is None or launches.of(row)[0] is not launch:
                 continue
             try:
-                kinds = [(str(op), int(size), str(name), g, members_of(g)) for op, size, name, g in batch["kinds"]]
+                kinds = [
+                    (str(op), size and int(size), str(name), g, members_of(g)) for op, size, name, g in batch["kinds"]
+                ]
                 calls = [
                     (start / 1e6, int(number), _seconds(latency), _seconds(waited), bool(follows), kinds[kind])
                     for kind, number, start, latency, waited, follows, *_ in batch["calls"]

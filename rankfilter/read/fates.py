@@ -118,7 +118,7 @@ def _fate(rank: int | None, processes: list[Process], launches: list[Launch]) ->
         fate.last_error = _failure(recent[-1])
 
     if first.start:
-        fate.stack = _stacks(first, rank, launches)
+        fate.stack = _current_thread(_stacks(first, rank, launches))
         fate.alive = _is_alive(first) if not end else False
     said = "\n".join([fate.stack or "", *(record.message for record in tail if record.origin.text)])
     fate.crash = match[1] if (match := _CRASH.search(said)) else None
@@ -158,6 +158,13 @@ def _stacks(process: Process, rank: int | None, launches: list[Launch]) -> str |
                 errors="replace"
             )
     return "" if later else None  # A later launch that ends well removes a file that is empty.
+
+
+def _current_thread(stacks: str | None) -> str | None:
+    """Of all threads' stacks, only the crash's headline and the thread that it hit."""
+    if not stacks or (start := stacks.find("Current thread 0x")) < 0:
+        return stacks
+    return (f"{crash[0]}\n" if (crash := _CRASH.search(stacks)) else "") + stacks[start:].partition("\n\n")[0]
 
 
 def _is_alive(process: Process) -> bool | None:

@@ -41,6 +41,12 @@ class Process:
         """Take a batch or a report of the profiler's; False if it is neither."""
         if isinstance(batch := fields.get("comms"), dict):
             self.entered = batch["entered"] if isinstance(batch.get("entered"), list) else []
+            # A rank whose later calls end is not stuck: it caught a timeout, or only a listener of its is idle.
+            kinds = batch["kinds"] if isinstance(batch.get("kinds"), list) else []
+            busy = {str(kind[2:3]) for kind in kinds if isinstance(kind, list)}
+            for key, said in list(self.stalls.items()):
+                if str([said["group_name"]]) in busy or (busy and said["call"] == "0"):
+                    del self.stalls[key]
         elif "stall" in fields:
             said = {name: str(fields.get(name)) for name in ("op", "bytes", "group", "group_name", "call", "peer")}
             key = tuple(said[name] for name in ("group", "group_name", "call", "peer"))

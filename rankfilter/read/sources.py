@@ -20,7 +20,7 @@ _CHUNK = 1 << 20
 # In a folder, these are not logs.
 _OTHER_FILES = (STACKS_SUFFIX, ".yaml", ".yml", ".toml", ".py", ".sh", ".html", ".csv", "error.json", ".md", ".rst")
 
-Note = Callable[[str], None]  # Tells the user about something that was passed over.
+Note = Callable[[str], object]  # Tells the user about something that was passed over.
 
 
 @dataclass(frozen=True)
@@ -69,23 +69,23 @@ def _rest_of_line(file: Any, end: int) -> int:
 
 
 @contextmanager
-def opened(paths: Iterable[str], note: Note) -> Iterator[list[Source]]:
+def opened(paths: Iterable[str], note: Note, all_named: bool = True) -> Iterator[list[Source]]:
     """The files at `paths`, each once. Raises ValueError if one can't be read, or if there are none."""
     with tempfile.TemporaryDirectory(prefix="rankfilter-") as spool:
         sources: list[Source] = []
-        for name, named in _files(paths).values():
+        for name, named in files_at(paths).values():
             try:
                 source = _open(name, spool, note)
             except OSError as error:
                 raise ValueError(f"{name}: cannot read it: {error.strerror or error}") from None
-            if named or not _is_binary(source):
+            if (named and all_named) or not _is_binary(source):
                 sources.append(replace(source, first_ranks=sources[0].first_ranks) if sources else source)
             else:
                 note(f"{name}: passed over, as it is not text")
         yield sources
 
 
-def _files(paths: Iterable[str]) -> dict[str, tuple[str, bool]]:
+def files_at(paths: Iterable[str]) -> dict[str, tuple[str, bool]]:
     """By real path: the name, and whether the user gave that very file."""
     found: dict[str, tuple[str, bool]] = {}
     for path in paths:

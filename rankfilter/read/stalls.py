@@ -53,6 +53,8 @@ def _findings(
         elif latest == int(number) and op != common.partition(" ")[0]:
             others[rank] = op
     found = [(missing, f"never entered {where}, in which {named(set(ops))} waited ({common})")] * bool(missing)
+    if unheard := {rank for rank in missing if all(p.entered is None for p in launch.ranks.get(rank, ()))}:
+        found.append((unheard, "timed no call at all; if the profiler was off there, this verdict means nothing"))
     if rest and rest[0][1] == most:  # No majority.
         others = ops
     for op in dict.fromkeys(others.values()):

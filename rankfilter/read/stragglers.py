@@ -11,7 +11,15 @@ import statistics
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-_MEETINGS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier", "all_gather_object")
+_MEETINGS = {
+    "all_reduce",
+    "all_gather",
+    "reduce_scatter",
+    "all_to_all",
+    "all_gather_object",
+    "barrier",
+    "monitored_barrier",
+}
 _NOISE = 0.002  # Seconds of lateness that say nothing.
 _ONE_OFFS = 2  # A rank's longest delays, such as its start-up, which don't make it a straggler.
 _MAX_WAITING = 500_000  # Ranks' parts of calls that are kept until the rest are read.
@@ -97,25 +105,29 @@ class Waits:
 
     def __init__(self, ranks: set[int]) -> None:
         self._ranks = ranks
-        self._blocked: collections.defaultdict[int, float] = collections.defaultdict(float)
-        self._last: dict[tuple[int, Group], float] = {}
+        self._blocked: dict[int, tuple[float, float]] = {}  # By rank: its time in calls, and the last end of one.
+        self._before: dict[int, tuple[Group, tuple[float, float]]] = {}  # Its latest call's group, and that before it.
         self._groups: dict[Group, _Meetings] = {}
         self._waiting: collections.OrderedDict[tuple[Group, int], dict[int, _Part]] = collections.OrderedDict()
         self._size = 0
 
-    def add(
-        self, rank: int, op: str, group: Group, number: int, start: float, seconds: float | None, follows: bool
-    ) -> None:
-        seconds = seconds or 0.0
-        self._blocked[rank] += seconds - (self._last.get((rank, group), 0.0) if follows else 0.0)
-        if number:
-            self._last[rank, group] = seconds
-        if op not in _MEETINGS or not seconds or rank not in group[1]:
+    @property
+    def has_compared(self) -> bool:
+        return any(len(meetings.ranks) > 1 for meetings in self._groups.values())
+
+    def add(self, rank: int, op: str, group: Group, number: int, start: float, end: float, follows: bool) -> None:
+        """The rank waited from `start` to `end`. Time in several calls at once counts once."""
+        if not (follows and rank in self._before and self._before[rank][0] == group):
+            self._before[rank] = group, self._blocked.get(rank, (0.0, start))
+        blocked, until = self._before[rank][1]
+        blocked += max(0.0, end - max(start, until))
+        self._blocked[rank] = blocked, max(until, end) if end > start else until
+        if op not in _MEETINGS or end == start or rank not in group[1]:
             return
         meetings = self._groups.get(group) or self._groups.setdefault(group, _Meetings(group[1] & self._ranks | {rank}))
         parts = self._waiting.setdefault((group, number), {})
         self._size += rank not in parts
-        parts[rank] = _Part(self._blocked[rank], follows, start)
+        parts[rank] = _Part(blocked, follows, start)
         if len(parts) == len(meetings.ranks):
             self._pass_on((group, number))
         if self._size > _MAX_WAITING:

@@ -29,7 +29,7 @@ class Verdict:
 
 def judge(launch: Launch, launches: list[Launch]) -> Verdict:
     case = _Case(launch, launches)
-    verdict = case.raised() or case.crashed() or case.stalled() or case.by_elimination() or case.without_a_failure()
+    verdict = case.raised() or case.stalled() or case.crashed() or case.by_elimination() or case.without_a_failure()
     if verdict.failed:
         blamed, waiting = set(verdict.culprits), set(verdict.victims)
         hit = [fate for fate in case.ranks if fate.echo or (fate.terminated and not fate.failure) or fate in waiting]
@@ -123,6 +123,8 @@ class _Case:
         """The profiler saw a call stay open."""
         if (stall := self._stall) is None or all(fate.ended and not fate.failure for fate in self.ranks):
             return None
+        if (crash := self.crashed()) and stall.waiting.isdisjoint(fate.rank for fate in crash.culprits):
+            return None  # They waited for one that had died. If they were killed too, someone ended the hang.
         fates = {fate.rank: fate for fate in self.ranks}
         culprits, victims = (
             [fates.get(r) or Fate(r) for r in sorted(ranks)] for ranks in (stall.culprits, stall.waiting)

@@ -37,7 +37,7 @@ def route(logger: logging.Logger, record: logging.LogRecord, rule: logging.Filte
         if _is_data_channel(top, below):
             return None
         handlers = list(dict.fromkeys([*(below or _last_resort()), *filter(_is_exempt, on_root)]))
-        record.__dict__[_COPIED] = own_origin()["token"]
+        mark_as_copied(record)
     elif _COPIED in record.__dict__ and bypassed_root(record):
         handlers = [handler for handler in on_root if not _is_exempt(handler)]
     elif below:
@@ -53,6 +53,10 @@ def route(logger: logging.Logger, record: logging.LogRecord, rule: logging.Filte
     if handlers is not held.handlers and (held.handlers or one_console.for_libraries):
         return one_console.say_once(record, handlers, on_root, top is _root)
     return handlers
+
+
+def mark_as_copied(record: logging.LogRecord) -> None:
+    record.__dict__[_COPIED] = own_origin()["token"]
 
 
 def bypassed_root(record: logging.LogRecord) -> bool:

@@ -125,15 +125,30 @@ def test_ops_verbose_and_a_fault_in_the_profiler():
 
 
 @pytest.mark.torch
-def test_rank_that_exits_with_a_call_under_way_exits_well():
-    code = """
+@pytest.mark.parametrize("status", [0, 1])
+def test_rank_that_exits_with_a_call_under_way_keeps_its_status(status):
+    code = f"""
         join()
         comms.profile().start()
         time.sleep(2 * rank)
         work = dist.all_reduce(torch.ones(1), async_op=True)
-        rank and work.wait()
+        work.wait() if rank else 1 / {1 - status}
     """
-    assert "terminate called" not in on_ranks(code).stderr
+    assert "terminate called" not in on_ranks(code, status=status).stderr
+
+
+@pytest.mark.torch
+def test_forked_rank_leaves_at_once_with_a_call_under_way():
+    jobs.python("""
+        import multiprocessing, rankfilter, sys, time, torch, torch.distributed as dist
+        def main(rank):
+            dist.init_process_group("gloo", "file://" + __file__ + ".store", rank=rank, world_size=2)
+            rankfilter.configure(log_dir="logs"), rankfilter.comms.profile().start()
+            time.sleep(600 * rank), dist.all_reduce(torch.ones(1), async_op=True), sys.exit(3)
+        ranks = [multiprocessing.get_context("fork").Process(target=main, args=[rank]) for rank in range(2)]
+        ranks[0].start(), ranks[1].start(), ranks[0].join(60), ranks[1].kill()
+        assert ranks[0].exitcode == 3
+    """)
 
 
 def test_starting_imports_no_torch_and_no_thread():

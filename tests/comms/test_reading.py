@@ -8,7 +8,7 @@ import pytest
 from rankfilter.read.bandwidth import Table
 
 import jobs
-from logs import Rank, command, launches, merged
+from logs import START, Rank, command, launches, merged
 
 
 def timings(*arguments):
@@ -18,7 +18,7 @@ def timings(*arguments):
 @pytest.mark.torch
 def test_late_rank_is_named_alone_and_a_balanced_job_names_no_one():
     jobs.run(*jobs.torchrun(4, jobs.ROOT / "tests/programs/straggling.py", 0, 3, "none"))
-    for job in ("plain", "buckets", "buffers", "subgroups"):
+    for job in ("plain", "buckets", "buffers", "overlap", "subgroups"):
         assert timings(f"{job}-none")["stragglers"] == []
         for slow in (0, 3):
             assert [(one["rank"], one["delay_s"]) for one in timings(f"{job}-{slow}")["stragglers"]] == [
@@ -129,6 +129,33 @@ def test_why_names_the_rank_behind_a_stall_while_the_job_hangs_and_after_it_is_k
     assert [first[key] for key in ("level", "op", "group", "call")] == ["ERROR", "all_reduce", "0-2", 4]
     assert "script.py" in first["stack_info"]
     assert [(row["op"], row["count"]) for row in timings("logs")["ops"]] == [("all_reduce", 3)]
+
+
+def stalled(rank, call=4):
+    fields = {"op": "barrier", "bytes": 0, "group": "0-1", "group_name": "0", "call": call, "stall": "open"}
+    return rank.say("open", "ERROR", "rankfilter.comms", **fields)
+
+
+def test_rank_whose_later_calls_end_is_not_stuck():
+    ranks = stalled(Rank(0, 2, at=time.time() - START)), Rank(1, 2, at=time.time() - START)
+    assert "if the profiler was off there" in command("why", "logs", status=1)[0]
+    ranks[0].say("", logger="rankfilter.comms", comms={"kinds": [["barrier", 0, "0", "0-1"]], "calls": []})
+    assert launches()[0]["verdict"] == "unknown"
+
+
+@pytest.mark.parametrize(("killed", "verdict"), [("tasks 0-1", "stalled"), ("task 1", "vanished")])
+def test_hang_that_someone_killed_is_still_a_stall(killed, verdict):
+    stalled(Rank(0, 2)), Rank(1, 2)
+    Path("logs/slurm.out").write_text(f"srun: error: gpu-0: {killed}: Killed\n")
+    assert [(launch["verdict"], launch["culprits"]) for launch in launches()] == [(verdict, [1])]
+
+
+def test_of_a_crash_the_thread_that_it_hit_is_shown():
+    Rank(0, 1)
+    Path("logs/default-0.stacks").write_text(
+        "Fatal Python error: Aborted\n\nThread 0x1\n  a\n\nCurrent thread 0x2\n  b\n"
+    )
+    assert launches()[0]["traceback"] == "Fatal Python error: Aborted\nCurrent thread 0x2\n  b\n"
 
 
 @pytest.mark.torch

@@ -97,6 +97,8 @@ def run(name, **options):
     make, _, *function = CASES[name]
     arguments = make()
     result = (function[0] if function else getattr(dist, name))(*arguments, **options)
+    if isinstance(result, dist.Work):
+        result = result.wait(), "reduce_scatter" in name and result.is_completed()  # gloo's own Work never says so.
     return repr([result.wait() if hasattr(result, "wait") else result, arguments])
 
 

@@ -97,6 +97,8 @@ def summary(event: Event) -> tuple[str, str]:
         texts = [value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in values]
         if name == "backlog" and isinstance(values[0], list):
             parts.append(f"backlog=<{len(values[0])} records>")
+        elif name == "event_data" and max(map(len, texts)) > 200:
+            parts.append(f"event_data=<{len(set(texts))} different>" if len(set(texts)) > 1 else "event_data=<...>")
         elif name in ("exc_info", "stack_info"):
             below += _traces(texts, holders)
         elif name == "exc_message":

@@ -1,0 +1,191 @@
+"""`Analyzer`: runs the rules over a job's events as they are written, in constant time and memory."""
+
+import heapq
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from rankfilter.events.kinds import Entry, UnknownEvent
+from rankfilter.events.reading import Paths, Tail, entry_of, names_of
+from rankfilter.events.restarts import Restarts
+from rankfilter.events.rules import RULES, Finding, Rule
+from rankfilter.events.steps import Gathered, Period, Step, Writer
+from rankfilter.read.reader import Reader
+from rankfilter.read.records import Row, seconds
+from rankfilter.read.sources import Note, Source
+from rankfilter.schema import OWN_LOGGER
+from rankfilter.write.sink import warn
+
+WINDOW = 128  # Steps that are kept, and so the most by which a replica's file may lag.
+_RECENT = 300.0  # Seconds after its last event in which a job without end notes may still be running.
+
+Key = tuple[int, int]  # A period, and a step in it.
+
+
+class CheckFailed(Exception):
+    """Raised by ``check(strict=True)``. Its `findings` are those that the call would have returned."""
+
+    def __init__(self, findings: list[Finding]) -> None:
+        super().__init__(findings)
+        self.findings = findings
+
+    def __str__(self) -> str:
+        return "; ".join(f"step {one.step}, {one.rule}: {one.message}" for one in self.findings[:5])
+
+
+class Analyzer:
+    """Follows the rank files at `paths`, which are files or folders, and need not exist yet.
+
+    :param rules: functions that take a step and yield findings. To add your own, pass ``[*RULES, mine]``.
+    """
+
+    def __init__(self, paths: Paths, rules: Iterable[Rule] = RULES) -> None:
+        self._paths, self._rules = names_of(paths), list(rules)
+        if not all(map(callable, self._rules)):
+            raise ValueError(f"rules: expected functions that take a step and yield findings, got {rules!r}")
+        self._note: Note = warn
+        self._tail, self._restarts = Tail(self._paths, lambda text: self._note(text)), Restarts()
+        self._periods: dict[int, Period] = {}
+        self._steps: dict[Key, Gathered] = {}
+        self._told: dict[Key, set[tuple[Any, ...]]] = {}  # What has been found at each of those.
+        self._unsettled: dict[Key, object] = {}  # The steps of which more may be learnt, and what the rules last saw.
+        self._found: list[Finding] = []
+        self._last_time = ""
+
+    def check(self, strict: bool = False) -> list[Finding]:
+        """The findings that are new since the last call. With `strict`, any raises `CheckFailed` instead."""
+        found = self._check(offline=False)
+        if strict and found:
+            raise CheckFailed(found)
+        return found
+
+    def _check(self, offline: bool) -> list[Finding]:
+        with self._tail.news(last_time=offline) as sources:
+            skimmed = (row for s in sources for rows in Reader(s, _ignore).batches(1 << 20, skim=True) for row in rows)
+            self._restarts.add((row[0], row[4]) for row in skimmed if _lifecycle(row).get("lifecycle") == "start")
+            block = min(1 << 18, max(2048, 4_000_000 // max(len(sources), 1)))
+            stepless: list[Entry] = []
+            # Side by side, by step and not by anybody's clock.
+            for key, row, entry in heapq.merge(*(self._read(s, block) for s in sources), key=lambda item: item[0]):
+                if entry and _step_of(entry) is None:
+                    self._last_time = max(self._last_time, row[0] or "0")
+                    stepless.append(entry)
+                    if len(stepless) >= 1000:
+                        self._apply(Step(None, stepless), set())
+                        stepless = []
+                else:
+                    self._add(key, row, entry)
+            if stepless:
+                self._apply(Step(None, stepless), set())
+        for key in list(self._unsettled):
+            self._judge(key, offline=offline)
+        found, self._found = self._found, []
+        if not self._last_time:
+            return [Finding("no_events", None, [], f"there are no events in {', '.join(self._paths)}")]
+        return found
+
+    def _read(self, source: Source, block: int) -> Iterator[tuple[Key, Row, Entry | None]]:
+        """The file's events and end notes."""
+        step = -(1 << 62)
+        for rows in Reader(source, self._note).batches(block):
+            for row in rows:
+                if (entry := entry_of(row)) or _lifecycle(row).get("lifecycle") == "end":
+                    step = step if entry is None or (own := _step_of(entry)) is None else own
+                    yield (self._restarts.period(row[0], row[4]), step), row, entry
+
+    def _add(self, key: Key, row: Row, entry: Entry | None) -> None:
+        who, number = (row[4].node, row[4].pid, row[4].rank), key[1]
+        if entry is None:
+            if key[0] in self._periods and (writer := self._periods[key[0]].writers.get(who)):
+                writer.ended = str(_lifecycle(row).get("outcome"))
+            return
+        self._last_time = max(self._last_time, row[0] or "0")
+        period = self._periods.setdefault(key[0], Period())
+        writer = period.writers.setdefault(who, Writer(number))
+        was_late, writer.is_late = writer.is_late, period.floor is not None and number <= period.floor
+        if writer.is_late:
+            if not was_late:
+                text = f"its events came over {WINDOW} steps late, and were not checked"
+                self._found.append(Finding("unchecked", number, _ranks(entry), text))
+            return
+        writer.step, writer.ended = max(writer.step, number), None
+        period.last = number if period.last is None else max(period.last, number)
+        gathered = self._steps.get(key) or self._steps.setdefault(key, Gathered(number, period))
+        if not any(entry.timestamp == other.timestamp and entry == other for other in gathered.entries):
+            gathered.add(entry, writer)  # Unless it was read twice, from a file and a copy of that.
+        self._unsettled.setdefault(key, None)
+        if len(self._steps) > WINDOW:
+            self._forget(min(self._steps))
+
+    def _forget(self, key: Key) -> None:
+        if key in self._unsettled:
+            self._judge(key, forgotten=True)
+        self._steps.pop(key).period.floor = key[1]
+        self._told.pop(key, None)
+        self._unsettled.pop(key, None)
+        for old in [number for number in self._periods if number < key[0]]:
+            del self._periods[old]
+
+    def _judge(self, key: Key, offline: bool = False, forgotten: bool = False) -> None:
+        gathered = self._steps[key]
+        period, is_current = gathered.period, key[0] == self._restarts.latest
+        has_ended = all(writer.ended for writer in period.writers.values()) or (
+            offline and time.time() - seconds(self._last_time) > _RECENT
+        )
+        is_behind = period.last != key[1]
+        is_closed = forgotten or not is_current or has_ended or (offline and is_behind)
+        # A step that a restart cut short is done again, unless the job resumed past it.
+        resumed = next((p.first_end for n, p in self._periods.items() if n > key[0] and p.first_end is not None), None)
+        is_over = (is_current and has_ended) or (resumed is not None and resumed > key[1])
+        # A rank that dies takes its last checksums with it. That is for `why` to tell.
+        silence_counts = is_closed and is_behind and is_current
+        step = gathered.view(is_closed, is_over, silence_counts)
+        state = (len(step.entries), step.attempt, step.is_over, len(step.checksums), step.awaited, step.missing)
+        if state != self._unsettled[key]:
+            self._unsettled[key] = state
+            self._apply(step, self._told.setdefault(key, set()))
+        if not step.awaited and (step.is_over or (is_behind and period.last_end is None)):
+            del self._unsettled[key]
+
+    def _apply(self, step: Step, told: set[tuple[Any, ...]]) -> None:
+        for rule in (*self._rules, _unreadable):
+            try:
+                findings = list(rule(step) or ())
+                keys = [(one.rule, tuple(one.ranks), one.message) for one in findings]
+            except Exception as error:  # It may run inside a job.
+                findings = [Finding("rule_failed", step.number, [], f"{getattr(rule, '__name__', rule)}: {error!r}")]
+                keys = [("", (), findings[0].message)]
+            self._found += [one for one, key in zip(findings, keys, strict=True) if key not in told]
+            told.update(keys)
+
+
+def check_offline(paths: list[str], note: Note) -> list[Finding]:
+    """Every finding in a job's files, without waiting for any rank to catch up."""
+    analyzer = Analyzer(paths)
+    analyzer._note = note
+    return sorted(analyzer._check(offline=True), key=lambda finding: (finding.step is not None, finding.step))
+
+
+def _unreadable(step: Step) -> Iterator[Finding]:
+    for entry in step.entries:
+        if isinstance(entry.event, UnknownEvent) and entry.event.type in ("StepEnd", "WeightChecksum"):
+            text = f"cannot read a {entry.event.type}, so it was not checked"
+            yield Finding("unchecked", step.number, _ranks(entry), text)
+
+
+def _ranks(entry: Entry) -> list[int]:
+    return [] if entry.rank is None else [entry.rank]
+
+
+def _step_of(entry: Entry) -> int | None:
+    event = entry.event
+    data = event.data if isinstance(event, UnknownEvent) and isinstance(event.data, dict) else {}
+    return step if type(step := getattr(event, "step", data.get("step"))) is int else None
+
+
+def _lifecycle(row: Row) -> dict[str, Any]:
+    return dict(row[6]) if row[2] == OWN_LOGGER else {}
+
+
+def _ignore(note: str) -> None:
+    """The second pass says what is passed over."""

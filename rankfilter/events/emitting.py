@@ -1,0 +1,49 @@
+"""`emit`: an event goes whole into the rank's file, and in brief to the other handlers."""
+
+import base64
+import copy
+import functools
+import json
+import logging
+import math
+import sys
+
+from rankfilter.events.kinds import Event
+from rankfilter.schema import EVENTS_LOGGER
+from rankfilter.write.direct import to_files, to_the_rest
+from rankfilter.write.sink import own_record, warn
+from rankfilter.write.values import jsonable, text_of
+
+_SHORT = 120  # Characters.
+
+
+def emit(event: Event) -> None:
+    """Log `event` at INFO, with its type in the field ``event`` and its fields under ``event_data``.
+
+    It reaches the rank's file whatever the levels, and is never cut. The console gets one short line, without the data.
+    """
+    if not isinstance(event, Event) or not (
+        "__dataclass_fields__" in vars(type(event)) or not getattr(type(event), "__annotations__", None)
+    ):
+        raise TypeError(f"emit: expected a frozen dataclass that derives from Event, got a {type(event).__name__}")
+    name, data = type(event).__name__, jsonable(event, _as_text, math.inf)
+    fields = data.items() if isinstance(data, dict) else ()
+    message = " ".join([name, *(f"{key}={value}" for key, value in fields if isinstance(value, int | float | str))])
+    record = own_record(logging.INFO, message[:_SHORT], EVENTS_LOGGER, event=name, event_data=data)
+    caller = sys._getframe(1)
+    record.pathname, record.lineno, record.funcName = caller.f_code.co_filename, caller.f_lineno, caller.f_code.co_name
+    files, brief = to_files(record), copy.copy(record)
+    if files or len(json.dumps(data)) > 2 * _SHORT:
+        del vars(brief)["event_data"]
+        if not files:
+            _warn_once()
+    to_the_rest(brief, files)
+
+
+def _as_text(value: object) -> str:
+    return base64.b64encode(value).decode() if isinstance(value, bytes | bytearray) else text_of(value)
+
+
+@functools.cache
+def _warn_once() -> None:
+    warn("an event's data is too long for the console, and this rank has no file; pass log_dir to configure()")

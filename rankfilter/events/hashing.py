@@ -1,0 +1,72 @@
+"""`checksum`: a hash for each tensor, from what this rank holds.
+
+The hash is CRC-32. It finds every flipped bit, misses another change once in four billion times, and is the one hash in
+the standard library that is fast on every processor. It is no defence against an attacker.
+"""
+
+import sys
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rankfilter.write.values import unique_name
+
+_WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_PIECE_BYTES = 1 << 24  # The most that is ever copied, from a GPU or to make it contiguous.
+
+
+def checksum(module_or_state_dict: Any) -> dict[str, str]:
+    """By name, a hash over each tensor's bytes, shape and dtype. It runs no collective.
+
+    It takes a module, an optimizer or a state dict, however nested. Of a DTensor it takes the local shard. The
+    names lose what DDP, ``torch.compile`` and other wrappers add.
+    """
+    state = module_or_state_dict
+    if not (isinstance(state, Mapping) or hasattr(state, "state_dict")):
+        raise TypeError(f"checksum: expected a module, an optimizer or a state dict, got a {type(state).__name__}")
+    hashes: dict[str, str] = {}
+    for path, tensor in _tensors(state, ()):
+        *owners, own = ".".join(path).split(".")
+        name = ".".join([*(part for part in owners if part not in _WRAPPERS), own])
+        value = zlib.crc32(f"{str(tensor.dtype).removeprefix('torch.')}{tuple(tensor.shape)}".encode())
+        for piece in _pieces(tensor):
+            value = zlib.crc32(piece, value)
+        hashes[unique_name(name, hashes, "module.")] = f"{value:08x}"
+    return hashes
+
+
+def _tensors(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if hasattr(value, "state_dict") and not isinstance(value, Mapping):
+        modules = value.modules() if hasattr(value, "modules") else ()
+        gathers = any(type(module).__name__ == "FullyShardedDataParallel" for module in modules)
+        value = dict([*value.named_parameters(), *value.named_buffers()]) if gathers else value.state_dict()
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _tensors(item, (*path, str(key)))
+    elif hasattr(value, "to_local"):
+        yield path, value.detach().to_local()
+    elif hasattr(value, "dtype") and hasattr(value, "shape"):
+        yield path, value
+
+
+def _pieces(tensor: Any) -> Iterator[Any]:
+    """The tensor's bytes in row-major order, as buffers."""
+    if not hasattr(tensor, "detach"):
+        yield sys.modules["numpy"].ascontiguousarray(tensor).reshape(-1).view("uint8")
+        return
+    torch, tensor = sys.modules["torch"], tensor.detach()
+    parts: list[Any] = []
+    if hasattr(tensor, "__tensor_flatten__"):  # A subclass that holds others, as quantised weights do.
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    elif tensor.layout != torch.strided:
+        sparse = tensor.to_sparse().coalesce()
+        parts = [sparse.indices(), sparse.values()]
+    elif tensor.is_quantized:
+        parts = [tensor.dequantize()]
+    elif (size := tensor.numel() * tensor.element_size()) > _PIECE_BYTES:
+        parts = list(tensor.chunk(size // _PIECE_BYTES + 1)) if len(tensor) > 1 else [tensor[0]]
+    elif size and not tensor.is_meta:
+        flat = tensor.resolve_conj().resolve_neg().contiguous().cpu()
+        yield flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy()
+    for part in parts:
+        yield from _pieces(part) if isinstance(part, torch.Tensor) else ()

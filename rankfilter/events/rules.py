@@ -1,0 +1,150 @@
+"""The rules. Each takes a step, and yields what is wrong with it. A new one is a new row in RULES."""
+
+import collections
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from rankfilter.events.kinds import StepEnd
+from rankfilter.events.steps import Replica, Step
+
+Hashes = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    step: int | None
+    ranks: Sequence[int]
+    message: str
+
+
+def replicas_disagree(step: Step) -> Iterator[Finding]:
+    for odd, text in _minorities(step, "trainer"):
+        yield _finding("replicas_disagree", step, odd, text)
+
+
+def engines_disagree(step: Step) -> Iterator[Finding]:
+    for odd, text in _minorities(step, "engine"):
+        yield _finding("engines_disagree", step, odd, text)
+
+
+def engines_differ_from_trainer(step: Step) -> Iterator[Finding]:
+    by_text: dict[str, list[Replica]] = collections.defaultdict(list)
+    for replica, hashes in step.checksums.items():
+        if replica.source == "engine" and (text := _unlike_the_trainer(step, replica, hashes)):
+            by_text[text].append(replica)
+    for text, odd in by_text.items():
+        yield _finding("engines_differ_from_trainer", step, odd, text)
+
+
+def replica_missing(step: Step) -> Iterator[Finding]:
+    for replica in step.missing:
+        yield _finding("replica_missing", step, [replica], "no checksum, though the step ended ok there")
+
+
+def step_never_succeeded(step: Step) -> Iterator[Finding]:
+    if step.outcomes and step.attempt is None and step.is_over:
+        last = step.outcomes[max(step.outcomes)]
+        failed = ", ".join(f"{outcome} in cell {cell}" for cell, outcome in last.items() if outcome != "ok")
+        yield Finding("step_never_succeeded", step.number, [], f"no attempt succeeded; the last had {failed[:300]}")
+
+
+def step_accepted_twice(step: Step) -> Iterator[Finding]:
+    """Many ranks may each report the one acceptance."""
+    accepted = [attempt for attempt, cells in step.outcomes.items() if set(cells.values()) == {"ok"}]
+    reports = collections.Counter(
+        (entry.rank, entry.role, cell)
+        for entry in step.entries
+        if isinstance(entry.event, StepEnd) and entry.event.attempt in accepted and entry.rank is not None
+        for cell in entry.event.outcomes
+    )
+    if len(accepted) > 1 or max(reports.values(), default=0) > 1:
+        which = f"as attempts {' and '.join(map(str, accepted))}" if len(accepted) > 1 else "as the same attempt"
+        yield Finding("step_accepted_twice", step.number, [], f"it ended ok more than once, {which}")
+
+
+Rule = Callable[[Step], Iterable[Finding]]
+RULES: tuple[Rule, ...] = (
+    replicas_disagree,
+    engines_disagree,
+    engines_differ_from_trainer,
+    replica_missing,
+    step_never_succeeded,
+    step_accepted_twice,
+)
+
+
+def _camps(step: Step, source: str, shard: object) -> list[list[Replica]]:
+    """The replicas of a shard, those with equal weights together; the most first."""
+    camps: list[list[Replica]] = []
+    for replica, hashes in step.checksums.items():
+        if (replica.source, replica.shard) == (source, shard):
+            camp = next((camp for camp in camps if step.checksums[camp[0]] is hashes), None)
+            camp.append(replica) if camp else camps.append([replica])
+    return sorted(camps, key=len, reverse=True)
+
+
+def _shards(step: Step, source: str) -> list[object]:
+    return list(dict.fromkeys(replica.shard for replica in step.checksums if replica.source == source))
+
+
+def _minorities(step: Step, source: str) -> Iterator[tuple[list[Replica], str]]:
+    for shard in _shards(step, source):
+        camps = _camps(step, source, shard)
+        awaited = sum((replica.source, replica.shard) == (source, shard) for replica in step.awaited)
+        if len(camps) < 2:
+            continue
+        right = camps[0] if 2 * len(camps[0]) > sum(map(len, camps)) + awaited else None
+        if source == "engine" and _shards(step, "trainer"):  # It tells better than a majority which engines are right.
+            fits = [camp for camp in camps if not _unlike_the_trainer(step, camp[0], step.checksums[camp[0]])]
+            right = fits[0] if len(fits) == 1 else right
+        if right:
+            for camp in (camp for camp in camps if camp is not right):
+                yield (
+                    camp,
+                    f"differs from the others in {_differing(step.checksums[camp[0]], step.checksums[right[0]])}",
+                )
+        elif not awaited:
+            where = _differing(step.checksums[camps[0][0]], step.checksums[camps[1][0]])
+            yield [replica for camp in camps for replica in camp], f"differ in {where}, and there is no majority"
+
+
+def _unlike_the_trainer(step: Step, engine: Replica, hashes: Hashes) -> str | None:
+    """Only tensors that both have are compared. Where the two are sharded otherwise, only those that are whole."""
+    shards = _shards(step, "trainer")
+    engines = {replica.shard for replica in (*step.checksums, *step.awaited) if replica.source == "engine"}
+    reporting = {*shards, *(replica.shard for replica in step.awaited if replica.source == "trainer")}
+    versions: dict[str, list[set[str]]] = collections.defaultdict(list)  # By name and shard, the hashes that are right.
+    for shard in [engine.shard] if reporting == engines else shards:
+        camps = _camps(step, "trainer", shard)
+        awaited = sum((replica.source, replica.shard) == ("trainer", shard) for replica in step.awaited)
+        if camps and 2 * len(camps[0]) > sum(map(len, camps)) + awaited:
+            camps = camps[:1]
+        elif awaited:
+            return None
+        for name in hashes.keys() & step.checksums[camps[0][0]].keys():
+            versions[name].append({step.checksums[camp[0]].get(name, "") for camp in camps})
+    if not shards or (reporting != engines and len(shards) < len(reporting)):
+        return None
+    whole = {name: found[0] for name, found in versions.items() if found.count(found[0]) == len(found)}
+    if not whole:
+        return "has no whole tensor of the same name as the trainer's, so nothing can be compared"
+    names = [name for name in hashes if name in whole and hashes[name] not in whole[name]]
+    return f"differs from the trainer in {_first(names)}" if names else None
+
+
+def _differing(one: Hashes, other: Hashes) -> str:
+    return _first([name for name in {**one, **other} if one.get(name) != other.get(name)])
+
+
+def _first(names: list[str]) -> str:
+    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+
+
+def _finding(rule: str, step: Step, replicas: list[Replica], text: str) -> Finding:
+    names = sorted((replica.name for replica in replicas), key=lambda name: (len(str(name)), str(name)))
+    kind = "engine" if replicas[0].source == "engine" else "replica"
+    who = f"{kind}{'s' * (len(names) > 1)} {_first(list(map(str, names)))}"
+    shard = f", shard {replicas[0].shard}" if len(_shards(step, replicas[0].source)) > 1 else ""
+    ranks = sorted({replica.rank for replica in replicas if replica.rank is not None})
+    return Finding(rule, step.number, ranks, f"{who}{shard}: {text}")
