@@ -68,7 +68,5 @@ def verdict(found: Timings) -> list[str]:
         for one in found.stragglers
     ]
     if not found.compared:
-        return [
-            "no call here ends on all ranks together, as an all-reduce or a barrier does, so none shows a slow rank"
-        ]
+        return ["too few calls end on all ranks together, as an all-reduce or a barrier does, to show a slow rank"]
     return lines[:10] + [f"and {len(lines) - 10} more ranks"] * (len(lines) > 10) or ["no rank stands out as slow"]

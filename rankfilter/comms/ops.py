@@ -61,8 +61,8 @@ FUNCTIONS = {
 
 
 def _bytes(tensors: Any) -> int:
-    if isinstance(tensors, list | tuple):
-        return sum(map(_bytes, tensors))
+    if type(tensors) in (list, tuple):
+        return _bytes(tensors[0]) if len(tensors) == 1 else sum(map(_bytes, tensors))
     try:
         return int(tensors.nbytes)
     except RuntimeError:  # A sparse tensor.

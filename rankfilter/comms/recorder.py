@@ -120,8 +120,9 @@ def count() -> None:
 def _add_row(call: Call, size: int | None) -> None:
     kind = _kinds.setdefault((call.op, size, call.group.name, call.group.text), len(_kinds))
     in_background = not call.number and call.thread != threading.main_thread().ident  # As a listener's recv is.
-    times = (call.start - _epoch, call.latency, 0 if in_background else call.waited)
-    _rows.append([kind, call.number, *(None if t is None else round(t * 1e6) for t in times), int(call.follows)])
+    start, latency, waited = int((call.start - _epoch) * 1e6), call.latency, 0 if in_background else call.waited
+    times = start, latency and round(latency * 1e6), waited and round(waited * 1e6)
+    _rows.append([kind, call.number, *times, int(call.follows)])
     if len(_rows) >= _BATCH_CALLS:
         _write()
 
@@ -139,7 +140,7 @@ def _write() -> None:
         if _rows or (listeners and entered != _entered):
             batch = {"kinds": list(_kinds), "calls": _rows, "entered": entered}
             _entered, _kinds, _rows = entered, {}, []
-            to_files(own_record(logging.INFO, "timings of collectives", COMMS_LOGGER, comms=batch))
+            to_files(own_record(logging.INFO, "timings of collectives", COMMS_LOGGER, comms=batch), "comms")
 
 
 def flush() -> None:

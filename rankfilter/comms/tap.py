@@ -59,10 +59,10 @@ class _Operator:
         self._peer_at = positions.get("dst", positions.get("src"))
 
     def kernel(self, keyset: Any, *args: Any) -> Any:
-        call = device = None
+        call = tensor = None
         try:
-            if recorder.is_on() and (device := _device(args[: self._group_at])):
-                call = self._begin(args, device, sys._getframe().f_back)
+            if recorder.is_on() and (tensor := _first_tensor(args[: self._group_at])) is not None:
+                call = self._begin(args, tensor, sys._getframe().f_back)
         except Exception as error:
             recorder.give_up(error)
         if call is None:
@@ -73,13 +73,13 @@ class _Operator:
             calls.drop(call)
             raise
         try:
-            return self._watch(call, result, device)
+            return self._watch(call, result, tensor)
         except Exception as error:
             recorder.give_up(error)
             return result
 
-    def _begin(self, args: tuple[Any, ...], device: Any, caller: FrameType | None) -> Call | None:
-        if device.type == "meta" or (device.type == "cuda" and gpu.is_capturing()):
+    def _begin(self, args: tuple[Any, ...], tensor: Any, caller: FrameType | None) -> Call | None:
+        if not tensor.is_cpu and (tensor.is_meta or (tensor.is_cuda and gpu.is_capturing())):
             return None
         op, group = self._op, calls.group_of(self._unbox_group(args[self._group_at]))
         size, last = op.bytes_of(args[op.argument or 0], len(group.ranks)), group.latest
@@ -100,21 +100,21 @@ class _Operator:
             if not call.caller.endswith(_OPS_FILE):  # DDP's buckets overlap its backward pass; DTensor's block it.
                 call.backward = self._backward_id()
             if last and last.is_async:
-                overlaps = last in calls.under_way and device.type == "cpu"
+                overlaps = last in calls.under_way and tensor.is_cpu
                 call.follows = overlaps or call.backward == last.backward != -1
-        if device.type == "cuda":
-            gpu.started(call, device)
+        if tensor.is_cuda:
+            gpu.started(call, tensor.device)
         return call
 
-    def _watch(self, call: Call, result: Any, device: Any) -> Any:
+    def _watch(self, call: Call, result: Any, tensor: Any) -> Any:
         if result is None:  # monitored_barrier blocks.
             calls.end(call, perf_counter() - call.start)
             return result
         boxed = result[-1] if isinstance(result, tuple) else result
         work = None if boxed is None else self._unbox_work(boxed)
-        if device.type == "cuda":
-            gpu.launched(call, work, device)
-        elif device.type != "cpu" or work is None:
+        if tensor.is_cuda:
+            gpu.launched(call, work, tensor.device)
+        elif not tensor.is_cpu or work is None:
             calls.end(call, None)
         elif endings.by_future(call, work, now=not call.is_async and call.caller.endswith(_C10D_FILES)):
             pass
@@ -132,10 +132,11 @@ class _Operator:
         return result
 
 
-def _device(tensors: Any) -> Any:
-    if not isinstance(tensors, list | tuple):
-        return tensors.device
-    return next(filter(None, map(_device, tensors)), None)
+def _first_tensor(values: Any) -> Any:
+    for value in values:
+        if (tensor := _first_tensor(value) if type(value) is list else value) is not None:
+            return tensor
+    return None
 
 
 def _object_function(frame: FrameType | None) -> FrameType | None:

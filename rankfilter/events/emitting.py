@@ -32,7 +32,7 @@ def emit(event: Event) -> None:
     record = own_record(logging.INFO, message[:_SHORT], EVENTS_LOGGER, event=name, event_data=data)
     caller = sys._getframe(1)
     record.pathname, record.lineno, record.funcName = caller.f_code.co_filename, caller.f_lineno, caller.f_code.co_name
-    files, brief = to_files(record), copy.copy(record)
+    files, brief = to_files(record, "event_data"), copy.copy(record)
     if files or len(json.dumps(data)) > 2 * _SHORT:
         del vars(brief)["event_data"]
         if not files:

@@ -12,7 +12,7 @@ from typing import Any
 from rankfilter.write.values import unique_name
 
 _WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-_PIECE_BYTES = 1 << 24  # The most that is ever copied, from a GPU or to make it contiguous.
+_PIECE_BYTES = 1 << 21  # The most that is ever copied, from a GPU or to make it contiguous.
 
 
 def checksum(module_or_state_dict: Any) -> dict[str, str]:
@@ -64,8 +64,9 @@ def _pieces(tensor: Any) -> Iterator[Any]:
     elif tensor.is_quantized:
         parts = [tensor.dequantize()]
     elif (size := tensor.numel() * tensor.element_size()) > _PIECE_BYTES:
-        parts = list(tensor.chunk(size // _PIECE_BYTES + 1)) if len(tensor) > 1 else [tensor[0]]
+        parts = list(tensor.chunk(-(-size // _PIECE_BYTES))) if len(tensor) > 1 else [tensor[0]]
     elif size and not tensor.is_meta:
+        tensor = tensor if tensor.is_contiguous() else tensor.clone()  # torch transposes a dense one 4 times as fast.
         flat = tensor.resolve_conj().resolve_neg().contiguous().cpu()
         yield flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy()
     for part in parts:

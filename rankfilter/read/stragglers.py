@@ -58,7 +58,7 @@ class _Meetings:
     def __init__(self, ranks: frozenset[int]) -> None:
         self.ranks = ranks
         self.late = {rank: _Lateness() for rank in ranks}
-        self.span = 0.0
+        self.span, self.compared = 0.0, 0
         self._number = 0
         self._counted: dict[int, _Part] = dict.fromkeys(ranks, _Part(0.0, False, -1.0))
         self._latest: dict[int, _Part] = {}
@@ -73,7 +73,8 @@ class _Meetings:
     def count(self) -> None:
         before, now = self._counted, self._latest
         spent = {rank: part.blocked - before[rank].blocked for rank, part in now.items() if rank in before}
-        if spent:
+        if len(spent) > 1:
+            self.compared += 1
             usual = statistics.median_high(spent.values())
             for rank, seconds in spent.items():
                 if usual - seconds > _NOISE:
@@ -113,7 +114,7 @@ class Waits:
 
     @property
     def has_compared(self) -> bool:
-        return any(len(meetings.ranks) > 1 for meetings in self._groups.values())
+        return any(meetings.compared > _ONE_OFFS for meetings in self._groups.values())
 
     def add(self, rank: int, op: str, group: Group, number: int, start: float, end: float, follows: bool) -> None:
         """The rank waited from `start` to `end`. Time in several calls at once counts once."""

@@ -7,9 +7,9 @@ from rankfilter.write.hooks import governing_filter
 from rankfilter.write.stamps import stamp_of
 
 
-def to_files(record: logging.LogRecord) -> list[logging.Handler]:
+def to_files(record: logging.LogRecord, field: str) -> list[logging.Handler]:
     """Give `record` to root's handlers that take every rank's records; without one, to any rank file. Returns those."""
-    stamp_of(record)["whole"] = True
+    stamp_of(record)["data"] = field
     handlers = [handler for handler in held.root_handlers() if getattr(handler, "all_ranks", False)]
     handlers = handlers or [*rank_file.open_handlers()]
     for handler in handlers:

@@ -37,6 +37,8 @@ class JsonFormatter(pythonjsonlogger.json.JsonFormatter):
         the field ``truncated``. ``None`` sets no limit.
     """
 
+    _data_field: str | None = None
+
     def __init__(
         self,
         fmt: str | Sequence[str] | None = None,
@@ -84,9 +86,9 @@ class JsonFormatter(pythonjsonlogger.json.JsonFormatter):
         data: dict[str, Any] = {}
         self.add_fields(data, record, dict(record.msg) if isinstance(record.msg, dict) else {})
         formatter = self
-        if stamp_of(record).get("whole"):
+        if field := stamp_of(record).get("data"):
             formatter = copy.copy(self)
-            formatter.max_line_bytes = None
+            formatter.max_line_bytes, formatter._data_field = None, field
         return formatter.serialize_log_record(self.process_log_record(data))
 
     def add_fields(self, log_data: dict[str, Any], record: logging.LogRecord, message_dict: dict[str, Any]) -> None:
@@ -134,11 +136,16 @@ class JsonFormatter(pythonjsonlogger.json.JsonFormatter):
 
     def jsonify_log_record(self, log_data: dict[str, Any]) -> str:
         """Serialize strictly, whatever the values, and within ``max_line_bytes``."""
-        limit = self.max_line_bytes or math.inf
+        limit = self.max_line_bytes or 0
         allowance = self.max_line_bytes // 2 if self.max_line_bytes else MAX_ITEMS  # No more would fit.
         # Each field has its own allowance, so that one enormous value costs no other.
         data = jsonable(dict.fromkeys(log_data), self._default, math.inf)
-        data = {key: jsonable(v, self._default, allowance) for key, v in zip(data, log_data.values(), strict=True)}
+        data = {
+            key: value if key == self._data_field else jsonable(value, self._default, allowance)
+            for key, value in zip(data, log_data.values(), strict=True)
+        }
+        if not limit:
+            return self._serialize(data)
         prefix = len(self.prefix.encode())
         if least_size(data, limit) < limit and prefix + len((line := self._serialize(data)).encode()) < limit:
             return line
@@ -147,7 +154,7 @@ class JsonFormatter(pythonjsonlogger.json.JsonFormatter):
         data["truncated"] = True
         keep = frozenset({*(self.rename_fields.get(name, name) for name in _OURS), "truncated"})
         shrinker = Shrinker(self.json_ensure_ascii)
-        room = int(limit) - prefix - 1
+        room = limit - prefix - 1
         while True:  # An indent or another serializer makes a line longer than the shrinker reckons.
             line = self._serialize(shrinker.shrink(data, room, keep))
             size = prefix + len(line.encode())

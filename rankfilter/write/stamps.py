@@ -35,7 +35,7 @@ class Stamp(TypedDict, total=False):
     origin: Origin
     seq: int
     exception: tuple[str, str]  # Type and text, which a QueueHandler would drop.
-    whole: bool  # It is data, and must not be cut to fit a line.
+    data: str  # Its field of data, which is fit for JSON already. The line must not be cut.
     key: str  # The dedup key, once a formatter has worked it out.
 
 
