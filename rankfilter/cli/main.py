@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-COMMANDS = ("run", "doctor", "merge", "why", "comms", "check")
+COMMANDS = ("run", "doctor", "merge", "why", "comms", "check", "report")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -20,6 +20,7 @@ import orjson
 
 from rankfilter.cli import output
 from rankfilter.identity.ranks import parse_ranks
+from rankfilter.read.calls import is_profiled
 from rankfilter.read.fold import Event, fold
 from rankfilter.read.launches import Launch, Launches
 from rankfilter.read.records import Row, level_number, parse_time
@@ -51,6 +52,8 @@ def main(args: argparse.Namespace) -> int:
     try:
         with output.reading(args, passes=2, bar=not sys.stdout.isatty()) as (sources, note):
             launches = Launches(sources, note)
+            if any(map(is_profiled, launches.all)):
+                note("the timings of collectives are left out; `rankfilter comms` shows them")
             write = _write_json if args.json else _TextWriter(launches).write
             for events in fold(sources, launches, args.exact, wanted_row, note):
                 write(list(filter(wanted_event, events)) if wanted_event else events)

@@ -31,7 +31,7 @@ def main(args: argparse.Namespace) -> int:
     with output.reading(args, passes=1, bar=True) as (sources, note):
         launches = Launches(sources, note).all or [Launch(number=1)]
         verdicts = [judge(launch, launches) for launch in launches]
-    reports = [_report(launch, verdict) for launch, verdict in zip(launches, verdicts, strict=True)]
+    reports = [report_of(launch, verdict) for launch, verdict in zip(launches, verdicts, strict=True)]
     if args.json:
         sys.stdout.buffer.write(orjson.dumps({"launches": reports}, option=orjson.OPT_APPEND_NEWLINE))
     else:
@@ -43,7 +43,7 @@ def _ranks(fates: list[Fate]) -> list[int]:
     return sorted(fate.rank for fate in fates if fate.rank is not None)
 
 
-def _report(launch: Launch, verdict: Verdict) -> dict[str, Any]:
+def report_of(launch: Launch, verdict: Verdict) -> dict[str, Any]:
     first = next(iter(verdict.culprits), None)
     return {
         "launch": launch.number,
@@ -74,13 +74,18 @@ def _where(nodes: list[dict[str, Any]]) -> str:
     return "; ".join(parts + [f"{as_ranges(rest)} on {len(nodes) - _NODES} more nodes"] * bool(rest))
 
 
-def _render(report: dict[str, Any], count: int) -> str:
-    about = [f"launch {report['launch']} of {count}"] * (count > 1)
-    about += [f"{report['world_size']} ranks"] * bool(report["world_size"])
-    about += [f"started {(report['started'] or '')[:19].replace('T', ' ')} UTC"] * bool(report["started"])
+def about(report: dict[str, Any], count: int) -> str:
+    parts = [f"launch {report['launch']} of {count}"] * (count > 1)
+    parts += [f"{report['world_size']} ranks"] * bool(report["world_size"])
+    parts += [f"started {(report['started'] or '')[:19].replace('T', ' ')} UTC"] * bool(report["started"])
+    return ", ".join(parts)
+
+
+def sections(report: dict[str, Any]) -> dict[str, list[str]]:
+    """The lines under each heading, few and short enough for one screen."""
     trace = [line for line in (report["traceback"] or "").splitlines() if line.strip(" ^~")]
     newest_first = "most recent call first" in (report["traceback"] or "")
-    sections = {
+    texts = {
         "culprits": [_where(report["nodes"])] * bool(report["nodes"]),
         "error": (report["error"] or "").splitlines()[:3],
         "where": trace[:_TRACE_LINES] if newest_first else trace[-_TRACE_LINES:],
@@ -89,14 +94,20 @@ def _render(report: dict[str, Any], count: int) -> str:
         "silent": [_where(report["silent"])] * (bool(report["silent"]) and report["silent"] != report["nodes"]),
         "evidence": [line.partition("\n")[0] for line in report["evidence"]],
     }
+    return {name: [_short(output.as_text(line)) for line in lines] for name, lines in texts.items()}
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= _WIDTH else f"{text[: _WIDTH // 2]} ... {text[-_WIDTH // 2 :]}"
+
+
+def _render(report: dict[str, Any], count: int) -> str:
     title = report["verdict"]
     if output.wants_colour():
         from rich.style import Style
 
         title = Style(bold=True, color={"ok": "green", "unknown": "yellow"}.get(title, "red")).render(title)
-    lines = [f"{title}{' (' + ', '.join(about) + ')' if about else ''}"]
-    for name, texts in sections.items():
-        for number, text in enumerate(map(output.as_text, texts)):
-            text = text if len(text) <= _WIDTH else f"{text[: _WIDTH // 2]} ... {text[-_WIDTH // 2 :]}"
-            lines.append(f"  {name * (number == 0):<12}{text}")
+    lines = [f"{title} ({details})" if (details := about(report, count)) else title]
+    for name, texts in sections(report).items():
+        lines += [f"  {name * (number == 0):<12}{text}" for number, text in enumerate(texts)]
     return "\n".join(lines)

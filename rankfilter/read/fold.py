@@ -12,7 +12,7 @@ from operator import itemgetter
 from typing import Any
 
 from rankfilter.read.align import by_time, in_bursts
-from rankfilter.read.calls import batch_of, is_profiled
+from rankfilter.read.calls import batch_of
 from rankfilter.read.launches import Launch, Launches
 from rankfilter.read.numbers import NUMBER, ZEROS, masked
 from rankfilter.read.reader import Reader
@@ -37,8 +37,6 @@ def fold(
 ) -> Iterator[list[Event]]:
     """Batches of events. With `exact`, only equal texts fold, by their occurrence, as `dedup_key` does."""
     block = min(1 << 18, max(2048, _WINDOW_BYTES // 8 // max(len(sources), 1)))
-    if any(map(is_profiled, launches.all)):
-        note("the timings of collectives are left out; `rankfilter comms` shows them")
     window = _Window(launches, exact, wanted)
     # By the time each file has got to. One without times takes its turn by how far it has been read.
     waiting = [("", 0, number, Reader(source, note).batches(block)) for number, source in enumerate(sources)]
