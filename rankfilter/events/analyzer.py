@@ -5,19 +5,20 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rankfilter.events.kinds import Entry, UnknownEvent
+from rankfilter.events.kinds import Entry, StepEnd, UnknownEvent, WeightChecksum
 from rankfilter.events.reading import Paths, Tail, entry_of, names_of
-from rankfilter.events.restarts import Restarts
+from rankfilter.events.restarts import Restarts, lifecycle_of, survey
 from rankfilter.events.rules import RULES, Finding, Rule
 from rankfilter.events.steps import Gathered, Period, Step, Writer
 from rankfilter.read.reader import Reader
 from rankfilter.read.records import Row, seconds
 from rankfilter.read.sources import Note, Source
-from rankfilter.schema import OWN_LOGGER
 from rankfilter.write.sink import warn
 
 WINDOW = 128  # Steps that are kept, and so the most by which a replica's file may lag.
 _RECENT = 300.0  # Seconds after its last event in which a job without end notes may still be running.
+
+_OURS = (StepEnd, WeightChecksum)
 
 Key = tuple[int, int]  # A period, and a step in it.
 
@@ -49,6 +50,7 @@ class Analyzer:
         self._steps: dict[Key, Gathered] = {}
         self._told: dict[Key, set[tuple[Any, ...]]] = {}  # What has been found at each of those.
         self._unsettled: dict[Key, object] = {}  # The steps of which more may be learnt, and what the rules last saw.
+        self._only_users: dict[Key, None] = {}  # The steps that have only users' events, which have their own window.
         self._found: list[Finding] = []
         self._last_time = ""
 
@@ -61,20 +63,19 @@ class Analyzer:
 
     def _check(self, offline: bool) -> list[Finding]:
         with self._tail.news(last_time=offline) as sources:
-            skimmed = (row for s in sources for rows in Reader(s, _ignore).batches(1 << 20, skim=True) for row in rows)
-            self._restarts.add((row[0], row[4]) for row in skimmed if _lifecycle(row).get("lifecycle") == "start")
+            self._restarts.add(*survey(sources))
             block = min(1 << 18, max(2048, 4_000_000 // max(len(sources), 1)))
             stepless: list[Entry] = []
             # Side by side, by step and not by anybody's clock.
             for key, row, entry in heapq.merge(*(self._read(s, block) for s in sources), key=lambda item: item[0]):
+                self._last_time = max(self._last_time, row[0] or "0") if entry else self._last_time
                 if entry and _step_of(entry) is None:
-                    self._last_time = max(self._last_time, row[0] or "0")
                     stepless.append(entry)
                     if len(stepless) >= 1000:
                         self._apply(Step(None, stepless), set())
                         stepless = []
                 else:
-                    self._add(key, row, entry)
+                    self._add(key[0], row, entry)
             if stepless:
                 self._apply(Step(None, stepless), set())
         for key in list(self._unsettled):
@@ -85,66 +86,78 @@ class Analyzer:
         return found
 
     def _read(self, source: Source, block: int) -> Iterator[tuple[Key, Row, Entry | None]]:
-        """The file's events and end notes."""
-        step = -(1 << 62)
+        """The file's events and end notes, each with how far the file has got. Users' steps may count otherwise."""
+        step, has_ours = -(1 << 62), False
         for rows in Reader(source, self._note).batches(block):
             for row in rows:
-                if (entry := entry_of(row)) or _lifecycle(row).get("lifecycle") == "end":
-                    step = step if entry is None or (own := _step_of(entry)) is None else own
+                if entry := entry_of(row):
+                    has_ours |= (is_ours := isinstance(entry.event, _OURS))
+                    step = own if (own := _step_of(entry)) is not None and is_ours == has_ours else step
+                if entry or lifecycle_of(row).get("lifecycle") == "end":
                     yield (self._restarts.period(row[0], row[4]), step), row, entry
 
-    def _add(self, key: Key, row: Row, entry: Entry | None) -> None:
-        who, number = (row[4].node, row[4].pid, row[4].rank), key[1]
-        if entry is None:
-            if key[0] in self._periods and (writer := self._periods[key[0]].writers.get(who)):
-                writer.ended = str(_lifecycle(row).get("outcome"))
+    def _add(self, index: int, row: Row, entry: Entry | None) -> None:
+        origin = row[4]
+        who = (origin.role, origin.rank) if origin.rank is not None else (origin.node, origin.pid)
+        if entry is None or (number := _step_of(entry)) is None:
+            if index in self._periods and (writer := self._periods[index].writers.get(who)):
+                writer.ended = str(lifecycle_of(row).get("outcome"))
             return
-        self._last_time = max(self._last_time, row[0] or "0")
-        period = self._periods.setdefault(key[0], Period())
-        writer = period.writers.setdefault(who, Writer(number))
-        was_late, writer.is_late = writer.is_late, period.floor is not None and number <= period.floor
-        if writer.is_late:
-            if not was_late:
+        if index not in self._periods:
+            self._periods[index] = self._periods[max(self._periods)].following() if self._periods else Period()
+        key, period, is_ours = (index, number), self._periods[index], isinstance(entry.event, _OURS)
+        writer, is_late = period.writers.setdefault(who, Writer()), period.floor is not None and number <= period.floor
+        if is_ours:
+            if is_late and not writer.is_late:
                 text = f"its events came over {WINDOW} steps late, and were not checked"
                 self._found.append(Finding("unchecked", number, _ranks(entry), text))
-            return
-        writer.step, writer.ended = max(writer.step, number), None
-        period.last = number if period.last is None else max(period.last, number)
+            writer.is_late, writer.ended = is_late, None
+            if is_late:
+                return
         gathered = self._steps.get(key) or self._steps.setdefault(key, Gathered(number, period))
         if not any(entry.timestamp == other.timestamp and entry == other for other in gathered.entries):
-            gathered.add(entry, writer)  # Unless it was read twice, from a file and a copy of that.
+            gathered.add(entry, writer, (origin.node, origin.pid))  # Unless it was read twice, as from a copy.
         self._unsettled.setdefault(key, None)
-        if len(self._steps) > WINDOW:
-            self._forget(min(self._steps))
+        self._only_users.pop(key, None) if gathered.has_ours else self._only_users.setdefault(key)
+        if len(self._only_users) > WINDOW:
+            self._forget(next(iter(self._only_users)))
+        if len(self._steps) - len(self._only_users) > WINDOW:
+            self._forget(min(self._steps.keys() - self._only_users.keys()))
 
     def _forget(self, key: Key) -> None:
         if key in self._unsettled:
             self._judge(key, forgotten=True)
-        self._steps.pop(key).period.floor = key[1]
-        self._told.pop(key, None)
-        self._unsettled.pop(key, None)
-        for old in [number for number in self._periods if number < key[0]]:
-            del self._periods[old]
+        if (gathered := self._steps.pop(key)).has_ours:
+            gathered.period.floor = key[1]
+            for old in [index for index in self._periods if index < key[0]]:
+                del self._periods[old]
+        for table in (self._told, self._unsettled, self._only_users):
+            table.pop(key, None)
 
     def _judge(self, key: Key, offline: bool = False, forgotten: bool = False) -> None:
-        gathered = self._steps[key]
-        period, is_current = gathered.period, key[0] == self._restarts.latest
+        (index, number), gathered = key, self._steps[key]
+        period, is_current = gathered.period, index == self._restarts.latest
         has_ended = all(writer.ended for writer in period.writers.values()) or (
             offline and time.time() - seconds(self._last_time) > _RECENT
         )
-        is_behind = period.last != key[1]
+        is_behind = period.last != number
         is_closed = forgotten or not is_current or has_ended or (offline and is_behind)
         # A step that a restart cut short is done again, unless the job resumed past it.
-        resumed = next((p.first_end for n, p in self._periods.items() if n > key[0] and p.first_end is not None), None)
-        is_over = (is_current and has_ended) or (resumed is not None and resumed > key[1])
-        # A rank that dies takes its last checksums with it. That is for `why` to tell.
-        silence_counts = is_closed and is_behind and is_current
-        step = gathered.view(is_closed, is_over, silence_counts)
+        resumed = next((p.first_end for n, p in self._periods.items() if n > index and p.first_end is not None), None)
+        is_over = (is_current and has_ended) or (resumed is not None and resumed > number)
+        before = [self._steps.get((index, number - back)) for back in (1, 2)]
+        step = gathered.view(
+            is_closed,
+            is_over,
+            # A rank that dies takes its last checksums with it. That is for `why` to tell.
+            silence_counts=is_closed and is_behind and is_current,
+            is_due=all(earlier and earlier.has_trainers for earlier in before),
+        )
         state = (len(step.entries), step.attempt, step.is_over, len(step.checksums), step.awaited, step.missing)
         if state != self._unsettled[key]:
             self._unsettled[key] = state
             self._apply(step, self._told.setdefault(key, set()))
-        if not step.awaited and (step.is_over or (is_behind and period.last_end is None)):
+        if not gathered.has_ours or (not step.awaited and (step.is_over or (is_behind and not period.has_ends))):
             del self._unsettled[key]
 
     def _apply(self, step: Step, told: set[tuple[Any, ...]]) -> None:
@@ -181,11 +194,3 @@ def _step_of(entry: Entry) -> int | None:
     event = entry.event
     data = event.data if isinstance(event, UnknownEvent) and isinstance(event.data, dict) else {}
     return step if type(step := getattr(event, "step", data.get("step"))) is int else None
-
-
-def _lifecycle(row: Row) -> dict[str, Any]:
-    return dict(row[6]) if row[2] == OWN_LOGGER else {}
-
-
-def _ignore(note: str) -> None:
-    """The second pass says what is passed over."""

@@ -1,5 +1,6 @@
 """Turns an event's JSON back into the event, by its annotations."""
 
+import ast
 import base64
 import dataclasses
 import datetime
@@ -7,7 +8,6 @@ import decimal
 import enum
 import functools
 import inspect
-import json
 import pathlib
 import types
 import typing
@@ -67,17 +67,18 @@ def _lenient(value: Any, hint: Any, is_key: bool = False) -> Any:
         return value
     with suppress(ValueError, TypeError, ArithmeticError):
         if is_key:  # JSON made text of it.
-            with suppress(ValueError, TypeError):
-                parsed = json.loads({"True": "true", "False": "false", "None": "null"}.get(value) or value)
-                if str(parsed) == value:
-                    return _typed(parsed, hint)
+            with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+                if str(parsed := ast.literal_eval(value[:200])) == value:
+                    return _typed(list(parsed) if type(parsed) is tuple else parsed, hint)
         return _typed(value, hint)
     return value
 
 
 def _typed(value: Any, hint: Any) -> Any:
     kind, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
-    if kind in (typing.Union, types.UnionType):
+    if hasattr(hint, "__supertype__"):  # A NewType.
+        return _typed(value, hint.__supertype__)
+    if kind in (typing.Union, types.UnionType, typing.Final):
         for option in arguments:
             with suppress(ValueError, TypeError):
                 return _typed(value, option)
@@ -94,7 +95,11 @@ def _typed(value: Any, hint: Any) -> Any:
         return _from_list(value, kind, arguments)
     if type(value) is kind or (kind is float and type(value) is int):
         return value
+    if kind is datetime.timedelta:
+        return kind(seconds=value)
     if isinstance(value, str):
+        if kind is int and len(value) > 18:
+            return int(value)
         if (kind is float and value in ("NaN", "Infinity", "-Infinity")) or issubclass(kind, _FROM_TEXT):
             return kind(value)
         if issubclass(kind, datetime.date | datetime.time):

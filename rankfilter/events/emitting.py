@@ -2,13 +2,15 @@
 
 import base64
 import copy
+import datetime
 import functools
 import json
 import logging
 import math
 import sys
+from typing import Any
 
-from rankfilter.events.kinds import Event
+from rankfilter.events.kinds import Event, StepEnd, WeightChecksum
 from rankfilter.schema import EVENTS_LOGGER
 from rankfilter.write.direct import to_files, to_the_rest
 from rankfilter.write.sink import own_record, warn
@@ -26,10 +28,13 @@ def emit(event: Event) -> None:
         "__dataclass_fields__" in vars(type(event)) or not getattr(type(event), "__annotations__", None)
     ):
         raise TypeError(f"emit: expected a frozen dataclass that derives from Event, got a {type(event).__name__}")
-    name, data = type(event).__name__, jsonable(event, _as_text, math.inf)
+    name, data = type(event).__name__, _without_long_ints(jsonable(event, _simplified, math.inf))
     fields = data.items() if isinstance(data, dict) else ()
     message = " ".join([name, *(f"{key}={value}" for key, value in fields if isinstance(value, int | float | str))])
     record = own_record(logging.INFO, message[:_SHORT], EVENTS_LOGGER, event=name, event_data=data)
+    for base in (StepEnd, WeightChecksum):
+        if isinstance(event, base) and type(event) is not base:
+            record.event_base = base.__name__  # So that it is checked where its own class isn't imported.
     caller = sys._getframe(1)
     record.pathname, record.lineno, record.funcName = caller.f_code.co_filename, caller.f_lineno, caller.f_code.co_name
     files, brief = to_files(record, "event_data"), copy.copy(record)
@@ -40,7 +45,18 @@ def emit(event: Event) -> None:
     to_the_rest(brief, files)
 
 
-def _as_text(value: object) -> str:
+def _without_long_ints(value: Any) -> Any:
+    """Most parsers make a float of an integer over 64 bits, so those are written as text."""
+    if type(value) is dict:
+        return {key: item if type(item) is str else _without_long_ints(item) for key, item in value.items()}
+    if type(value) is list:
+        return list(map(_without_long_ints, value))
+    return str(value) if type(value) is int and not -(1 << 63) <= value < 1 << 64 else value
+
+
+def _simplified(value: object) -> object:
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
     return base64.b64encode(value).decode() if isinstance(value, bytes | bytearray) else text_of(value)
 
 

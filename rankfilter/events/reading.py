@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from rankfilter.events.decoding import decode
-from rankfilter.events.kinds import Entry
+from rankfilter.events.kinds import Entry, by_name
 from rankfilter.read.reader import Reader
 from rankfilter.read.records import Row
 from rankfilter.read.sources import Note, Source, files_at, opened
@@ -33,7 +33,8 @@ def names_of(paths: Paths) -> list[str]:
 def entry_of(row: Row) -> Entry | None:
     if len(row[6]) < 2 or not isinstance((fields := dict(row[6])).get("event"), str) or "event_data" not in fields:
         return None
-    event, extra = decode(fields["event"], fields["event_data"])
+    name = fields["event"] if fields["event"] in by_name else str(fields.get("event_base", fields["event"]))
+    event, extra = decode(name, fields["event_data"])
     return Entry(event, row[4].rank, row[4].role, row[0], extra)
 
 

@@ -1,22 +1,30 @@
 """Says which restart of the job a record belongs to, as the files grow.
 
-Steps are done again after a restart, so only events between two restarts are compared. A restart may be of all ranks or
-of one: a process that lives through another's goes on into the next period.
+Steps are done again after a restart, so only events between two restarts are compared. A restart may be of all trainers
+or of one: a process that lives through another's goes on into the next period. An engine's restart redoes no
+step, and doesn't count.
 """
 
 import bisect
 import collections
+import re
 from collections.abc import Iterable
+from typing import Any
 
 from rankfilter.read.align import by_time
-from rankfilter.read.records import Origin, seconds
+from rankfilter.read.reader import Reader
+from rankfilter.read.records import Origin, Row, seconds
+from rankfilter.read.sources import Source
+from rankfilter.schema import OWN_LOGGER
 
+_TRAINER = re.compile(rb'"source\\?": ?\\?"trainer|"StepEnd')
 _TOGETHER = 600.0  # Seconds within which starts may be part of one restart.
 
 
 class Restarts:
     def __init__(self) -> None:
         self._notes: set[tuple[float, object]] = set()
+        self._trainers: set[object] = set()
         self._times: list[float] = []  # Of each restart. Period 0 is before the first.
         self._starts: dict[object, list[tuple[float, int]]] = {}  # By role and rank: the time and period of each start.
 
@@ -24,11 +32,13 @@ class Restarts:
     def latest(self) -> int:
         return len(self._times)
 
-    def add(self, starts: Iterable[tuple[str, Origin]]) -> None:
-        """Take the start notes that are new, before any record that follows them."""
-        if not (new := {(seconds(time), (origin.role, origin.rank)) for time, origin in starts}):
+    def add(self, starts: Iterable[tuple[str, Origin]], trainers: Iterable[Origin]) -> None:
+        """Take the start notes that are new, and who has reported as a trainer, before any record that follows."""
+        known = len(self._notes), len(self._trainers)
+        self._notes |= {(seconds(time), (origin.role, origin.rank)) for time, origin in starts}
+        self._trainers |= {(origin.role, origin.rank) for origin in trainers}
+        if known == (len(self._notes), len(self._trainers)):
             return
-        self._notes |= new
         self._times, self._starts = [], {}
         close: dict[object, list[float]] = collections.defaultdict(list)
         notes = sorted(self._notes, key=lambda note: note[0])
@@ -46,7 +56,7 @@ class Restarts:
             for position, time in zip(by_time(times, reference), times, strict=True):
                 slots[position].append((time, who))
         for slot in slots:
-            if again := [time for time, who in slot if who in self._starts]:
+            if again := [time for time, who in slot if who in self._starts and who in self._trainers]:
                 self._times.append(max([min(again), *self._times[-1:]]))
             for time, who in slot:
                 self._starts.setdefault(who, []).append((time, self.latest))
@@ -58,4 +68,28 @@ class Restarts:
         if origin.rank is None or not (position := bisect.bisect(starts, time, key=lambda start: start[0])):
             return period
         period = max(period, starts[position - 1][1])
-        return min(period, starts[position][1] - 1) if position < len(starts) else period
+        if position < len(starts):
+            period = min(
+                period,
+                max(starts[position][1] - ((origin.role, origin.rank) in self._trainers), starts[position - 1][1]),
+            )
+        return period
+
+
+def survey(sources: list[Source]) -> tuple[list[tuple[str, Origin]], set[Origin]]:
+    """What `Restarts.add` takes. Whoever shares a file with a trainer counts as one."""
+    starts, trainers = [], set()
+    for source in sources:  # What is passed over is said when the files are read in full.
+        rows = [row for rows in Reader(source, len).batches(1 << 20, skim=True) for row in _few(rows)]
+        starts += [(row[0], row[4]) for row in rows if lifecycle_of(row).get("lifecycle") == "start"]
+        if any(map(_TRAINER.search, source.blocks(1 << 20, len))):
+            trainers |= {row[4] for row in rows}
+    return starts, trainers
+
+
+def _few(rows: list[Row]) -> list[Row]:
+    return [*(row for row in rows if lifecycle_of(row)), *{row[4]: (*row[:6], ()) for row in rows}.values()]
+
+
+def lifecycle_of(row: Row) -> dict[str, Any]:
+    return dict(row[6]) if row[2] == OWN_LOGGER else {}

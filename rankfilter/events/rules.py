@@ -8,6 +8,7 @@ from rankfilter.events.kinds import StepEnd
 from rankfilter.events.steps import Replica, Step
 
 Hashes = dict[str, str]
+_NOTHING_IN_COMMON = "shares no whole tensor's name with the trainer, so it was not compared"
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def engines_differ_from_trainer(step: Step) -> Iterator[Finding]:
         if replica.source == "engine" and (text := _unlike_the_trainer(step, replica, hashes)):
             by_text[text].append(replica)
     for text, odd in by_text.items():
-        yield _finding("engines_differ_from_trainer", step, odd, text)
+        yield _finding("unchecked" if text == _NOTHING_IN_COMMON else "engines_differ_from_trainer", step, odd, text)
 
 
 def replica_missing(step: Step) -> Iterator[Finding]:
@@ -110,25 +111,27 @@ def _minorities(step: Step, source: str) -> Iterator[tuple[list[Replica], str]]:
 
 
 def _unlike_the_trainer(step: Step, engine: Replica, hashes: Hashes) -> str | None:
-    """Only tensors that both have are compared. Where the two are sharded otherwise, only those that are whole."""
-    shards = _shards(step, "trainer")
-    engines = {replica.shard for replica in (*step.checksums, *step.awaited) if replica.source == "engine"}
-    reporting = {*shards, *(replica.shard for replica in step.awaited if replica.source == "trainer")}
+    """Only tensors that both have are compared. Where the two are sharded otherwise, only the unsplit ones."""
+    everyone, shards = (*step.checksums, *step.awaited, *step.missing), _shards(step, "trainer")
+    trainers, engines = ({one.shard for one in everyone if one.source == source} for source in ("trainer", "engine"))
+    alike = trainers == engines
+    if not shards or (not alike and (len(shards) < len(trainers) or len(_shards(step, "engine")) < len(engines))):
+        return None
     versions: dict[str, list[set[str]]] = collections.defaultdict(list)  # By name and shard, the hashes that are right.
-    for shard in [engine.shard] if reporting == engines else shards:
+    for shard in [engine.shard] if alike else shards:
         camps = _camps(step, "trainer", shard)
         awaited = sum((replica.source, replica.shard) == ("trainer", shard) for replica in step.awaited)
         if camps and 2 * len(camps[0]) > sum(map(len, camps)) + awaited:
             camps = camps[:1]
-        elif awaited:
+        elif awaited or not camps:
             return None
         for name in hashes.keys() & step.checksums[camps[0][0]].keys():
             versions[name].append({step.checksums[camp[0]].get(name, "") for camp in camps})
-    if not shards or (reporting != engines and len(shards) < len(reporting)):
-        return None
-    whole = {name: found[0] for name, found in versions.items() if found.count(found[0]) == len(found)}
+    others = [] if alike else [_camps(step, "engine", shard)[0][0] for shard in engines - {engine.shard}]
+    split = {name for other in others for name in step.checksums[other]}
+    whole = {name: found[0] for name, found in versions.items() if len(found) == 1 and name not in split}
     if not whole:
-        return "has no whole tensor of the same name as the trainer's, so nothing can be compared"
+        return _NOTHING_IN_COMMON
     names = [name for name in hashes if name in whole and hashes[name] not in whole[name]]
     return f"differs from the trainer in {_first(names)}" if names else None
 
@@ -142,9 +145,14 @@ def _first(names: list[str]) -> str:
 
 
 def _finding(rule: str, step: Step, replicas: list[Replica], text: str) -> Finding:
-    names = sorted((replica.name for replica in replicas), key=lambda name: (len(str(name)), str(name)))
+    names = sorted({replica.name for replica in replicas}, key=lambda name: (len(str(name)), str(name)))
     kind = "engine" if replicas[0].source == "engine" else "replica"
     who = f"{kind}{'s' * (len(names) > 1)} {_first(list(map(str, names)))}"
-    shard = f", shard {replicas[0].shard}" if len(_shards(step, replicas[0].source)) > 1 else ""
+    who += " (each)" * (len(names) > 1 and "majority" not in text)
+    shard = (
+        f", shard {_first(sorted({str(one.shard) for one in replicas}))}"
+        if len(_shards(step, replicas[0].source)) > 1
+        else ""
+    )
     ranks = sorted({replica.rank for replica in replicas if replica.rank is not None})
     return Finding(rule, step.number, ranks, f"{who}{shard}: {text}")

@@ -1,5 +1,7 @@
 """What is known of one step so far: the attempt that counts, the checksums that can be compared, and who is missing."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -29,9 +31,9 @@ class Step:
 
 @dataclass
 class Writer:
-    """How far a process has got."""
+    """How far a rank has got."""
 
-    step: int
+    step: float = -math.inf  # Of its StepEnds.
     ended: str | None = None  # The outcome in its end note.
     is_late: bool = False  # It is at steps that have been forgotten.
 
@@ -42,7 +44,8 @@ class Reporter:
 
     replica: Replica
     writer: Writer
-    first: int  # The first step.
+    first: int  # Its first and last step.
+    last: int
     is_a_rank: bool  # It has no name of its own.
 
 
@@ -57,6 +60,12 @@ class Period:
     last_end: int | None = None
     last: int | None = None
     floor: int | None = None  # The last step that has been forgotten.
+    has_ends: bool = False  # The job emits StepEnds.
+    earlier: list[Replica] = field(default_factory=list)  # The trainers that reported before the restart.
+
+    def following(self) -> "Period":
+        trainers = [one.replica for one in self.reporters.values() if one.replica.source == "trainer"]
+        return Period(has_ends=self.has_ends, earlier=trainers or self.earlier)
 
 
 class Gathered:
@@ -69,10 +78,15 @@ class Gathered:
         self._reports: dict[tuple[object, ...], dict[int, dict[str, str]]] = {}  # By replica, then by attempt.
         self._versions: list[dict[str, str]] = []
         self._spoken_for: dict[tuple[object, str, object], tuple[object, ...]] = {}
+        self._processes: dict[tuple[object, ...], object] = {}
+        self._rivals: list[tuple[Replica, int, dict[str, str]]] = []  # Other processes that reported as one replica.
         self._cells_before, self._has_lists = period.cells, False
+        self.has_ours = self.has_trainers = False
 
-    def add(self, entry: Entry, writer: Writer) -> None:
+    def add(self, entry: Entry, writer: Writer, process: object) -> None:
         event, period = entry.event, self.period
+        if isinstance(event, StepEnd | WeightChecksum):
+            self.has_ours, period.last = True, max(self.number, self.number if period.last is None else period.last)
         if isinstance(event, StepEnd):
             cells = self._outcomes.setdefault(event.attempt, {})
             for cell, outcome in event.outcomes.items():
@@ -80,52 +94,71 @@ class Gathered:
                 cells[str(cell)] = next(worst for worst in ("retry", "error", "ok") if worst in said)
                 self._has_lists |= len(said) > 2
             period.cells = set(cells) if set(cells.values()) == {"ok"} else period.cells
+            period.has_ends, writer.step = True, max(writer.step, self.number)
             period.first_end = self.number if period.first_end is None else period.first_end
             period.last_end = max(self.number, self.number if period.last_end is None else period.last_end)
         elif isinstance(event, WeightChecksum):
-            self._add_report(event, entry.rank, writer)
+            self._add_report(event, entry.rank, writer, process)
         self.entries.append(entry)
 
-    def _add_report(self, event: WeightChecksum, rank: int | None, writer: Writer) -> None:
+    def _add_report(self, event: WeightChecksum, rank: int | None, writer: Writer, process: object) -> None:
         name, reporters = rank if event.replica is None else event.replica, self.period.reporters
         key = (event.source, event.shard, id(writer) if name is None else str(name))
-        hashes = next((known for known in self._versions if known == event.checksums), None)
-        if hashes is None:
-            self._versions.append(hashes := dict(event.checksums))
-        object.__setattr__(event, "checksums", hashes)  # Equal replicas share one, to save memory and comparisons.
-        self._reports.setdefault(key, {})[event.attempt] = hashes
-        first = min(reporters[key].first, self.number) if key in reporters else self.number
-        reporters[key] = Reporter(Replica(event.source, event.shard, name, rank), writer, first, event.replica is None)
+        replica, reports = Replica(event.source, event.shard, name, rank), self._reports.setdefault(key, {})
+        object.__setattr__(event, "checksums", hashes := self._shared(event.checksums))
+        self.has_trainers |= event.source == "trainer"
+        if self._processes.setdefault((key, event.attempt), process) != process:
+            self._rivals.append((replica._replace(name=f"{name} (another process)"), event.attempt, hashes))
+        else:  # It may report in parts, such as the model and then the optimizer.
+            reports[event.attempt] = self._shared({**reports.get(event.attempt, {}), **hashes})
+        steps = [self.number, *((reporters[key].first, reporters[key].last) if key in reporters else ())]
+        reporters[key] = Reporter(replica, writer, min(steps), max(steps), event.replica is None)
         if (other := self._spoken_for.setdefault((id(writer), event.source, event.shard), key)) != key:
             for reporter in (reporters[key], reporters[other]):  # A controller's own rank would name the wrong one.
                 number = reporter.replica.name
                 reporter.replica = reporter.replica._replace(rank=number if type(number) is int else None)
 
-    def view(self, is_closed: bool, is_over: bool, silence_counts: bool) -> Step:
-        """`is_closed`: no more is waited for. `silence_counts`: a replica that hasn't written by now is missing."""
-        last_end = self.period.last_end
-        is_over = is_over or (last_end is not None and last_end > self.number)
+    def _shared(self, hashes: Mapping[str, str]) -> dict[str, str]:
+        """Equal replicas share one dict, to save memory and comparisons."""
+        known = next((known for known in self._versions if known == hashes), None)
+        if known is None:
+            self._versions.append(known := dict(hashes))
+        return known
+
+    def view(self, is_closed: bool, is_over: bool, *, silence_counts: bool, is_due: bool) -> Step:
+        """The step as far as it is known.
+
+        :param is_closed: no more is waited for.
+        :param silence_counts: a replica that hasn't written by now is missing.
+        :param is_due: the trainers report at every step, so they are expected even if none has.
+        """
+        period = self.period
+        is_over = is_over or (period.last_end is not None and period.last_end > self.number)
         step = Step(self.number, self.entries, self._outcomes, self._accepted(is_over or is_closed), is_over)
-        if step.attempt is not None:
-            self._fill(step, step.attempt, is_closed, silence_counts)
-        elif not self._outcomes and (last_end is None or is_over or is_closed):  # No StepEnd will say which counts.
-            attempts = [attempt for key, reports in self._reports.items() if key[0] == "trainer" for attempt in reports]
-            self._fill(step, max(attempts, default=0), is_closed, silence_counts)
+        attempt = step.attempt
+        if not self._outcomes and (is_over or not period.has_ends):  # No StepEnd will say which counts.
+            attempt = max((n for key, found in self._reports.items() if key[0] == "trainer" for n in found), default=0)
+        if attempt is not None:
+            self._fill(step, attempt, is_closed, silence_counts, is_due)
         return step
 
-    def _fill(self, step: Step, attempt: int, is_closed: bool, silence_counts: bool) -> None:
+    def _fill(self, step: Step, attempt: int, is_closed: bool, silence_counts: bool, is_due: bool) -> None:
         cells, reporters = self._outcomes.get(attempt, {}), self.period.reporters
         sources = {key[0] for key, reports in self._reports.items() if key[0] == "engine" or attempt in reports}
+        sources |= {"trainer"} if is_due else set()
         trainers = [one for one in reporters.values() if one.replica.source == "trainer"]
         # Cells are replicas if they have their names. A rank is no replica where a cell has several.
         named = {str(one.replica.name) for one in trainers if not (one.is_a_rank and self._has_lists)}
         by_cell, all_ok = not named.isdisjoint(cells), set(cells.values()) == {"ok"}
         for key, reporter in reporters.items():
             replica, writer, reports = reporter.replica, reporter.writer, self._reports.get(key, {})
-            is_engine, has_left = replica.source == "engine", writer.step > self.number or writer.ended == "exit"
-            has_cell = by_cell and not is_engine
-            is_ok = cells.get(str(replica.name)) == "ok" if has_cell else all_ok or (is_engine and bool(cells))
-            if replica.source not in sources or (has_cell and not is_ok and (key[2] in cells or not reports)):
+            is_engine = replica.source == "engine"
+            has_left = (
+                max(reporter.last, -math.inf if is_engine else writer.step) > self.number or writer.ended == "exit"
+            )
+            is_ok = bool(cells) if is_engine else cells.get(str(replica.name)) == "ok" if by_cell else all_ok
+            may_have_failed = cells and not is_ok and not (all_ok and reports)
+            if replica.source not in sources or may_have_failed:
                 continue
             if attempt in reports:
                 step.checksums[replica] = reports[attempt]
@@ -135,10 +168,16 @@ class Gathered:
                 step.awaited.append(replica)
             elif reporter.first < self.number and is_ok and (has_left or silence_counts):
                 step.missing.append(replica)
-        if by_cell and not is_closed and all(one.first >= self.number for one in trainers):
-            late = [cell for cell in cells if cell not in named and cells[cell] == "ok"]  # They have yet to begin.
+        step.checksums.update({replica: hashes for replica, its, hashes in self._rivals if its == attempt})
+        unheard = {cell for cell in cells if cell not in named and cells[cell] == "ok"} if by_cell else set()
+        gone = [replica for replica in self.period.earlier if str(replica.name) in unheard and "trainer" in sources]
+        if is_closed:
+            step.missing.extend(gone if silence_counts else ())
+        elif all(one.first >= self.number for one in trainers):  # At the first step, only the cells say who is to come.
             shards = {one.replica.shard for one in trainers}
-            step.awaited.extend(Replica("trainer", shard, cell, None) for cell in late for shard in shards)
+            step.awaited.extend(Replica("trainer", shard, cell, None) for cell in sorted(unheard) for shard in shards)
+        else:
+            step.awaited.extend(gone)
 
     def _accepted(self, is_settled: bool) -> int | None:
         """The last attempt that none retried and some cell ended well. Unless all did, another may yet follow."""

@@ -52,7 +52,7 @@ def offline(path="logs"):
         ("abcaa", [("replicas_disagree", [0, 1, 2])]),
         ("aaaab", [("engines_disagree", [4]), ("engines_differ_from_trainer", [4])]),
         ("aaabb", [("engines_differ_from_trainer", [3, 4])]),
-        ("---ab", [("engines_disagree", [3, 4])]),
+        ("---ab", [("engines_disagree", [3, 4]), *(("replica_missing", [rank]) for rank in range(3))]),
         ("a-aaa", [("replica_missing", [1])]),
         ("aaa-a", [("replica_missing", [3])]),
         ("aaa--", []),
@@ -136,6 +136,50 @@ def test_replica_that_restarts_alone_is_compared_with_those_that_lived_on():
     assert offline() == [("replicas_disagree", 3, [2])]
 
 
+def test_engine_that_restarts_is_compared_with_the_trainer_that_lived_on():
+    ranks = job(4)
+    do(ranks, 0, "aaaa"), do(ranks, 1, "aaa-")
+    Emitter(3, 4, at=20, pid=7).weights(1, "old", source="engine")
+    assert offline() == [("engines_differ_from_trainer", 1, [3])]
+
+
+def test_attempt_that_a_kill_cut_short_is_no_finding_but_a_replica_that_never_comes_back_is():
+    ranks = job()
+    do(ranks, 0), ranks[0].weights(1, "x"), ranks[1].weights(1, "y")
+    ranks = job(at=50)
+    do(ranks, 1, "aa-"), do(ranks, 2, "aa-")
+    assert offline() == [("replica_missing", 1, [2])]
+
+
+def test_trainers_that_all_fall_silent_are_missing_unless_they_report_now_and_then():
+    for folder, pattern in (("every", "aa--"), ("sparse", "a-a-")):
+        ranks = [Emitter(0, 1, path=f"{folder}/0.jsonl")]
+        for step, version in enumerate(pattern):
+            do(ranks, step, version, {0: "ok"})
+    assert (offline("every"), offline("sparse")) == ([("replica_missing", 2, [0])], [])
+
+
+def test_reports_in_parts_and_subclasses_count_and_users_own_steps_do_not_get_in_the_way():
+    ranks, analyzer, found = job(), Analyzer("logs"), []
+    for step in range(3):
+        for number, rank in enumerate(ranks):
+            for tick in range(WINDOW):
+                rank.say("", event="Tick", event_data={"step": (step + 1) * WINDOW + tick})
+            data = {"step": step, "checksums": {"model": str((step, number) == (1, 2))}}
+            rank.say("", event="NotImported", event_base="WeightChecksum", event_data=data)
+        do(ranks, step)
+        found += analyzer.check()
+    assert brief(found) == offline() == [("replicas_disagree", 1, [2])]
+
+
+def test_tensor_that_is_split_is_not_compared_with_a_whole_one():
+    ranks = job()
+    for shard in range(2):
+        ranks[shard].emit(WeightChecksum(0, {"ones": "half", f"own{shard}": "0"}, replica=0, shard=shard))
+    ranks[2].emit(WeightChecksum(0, {"ones": "whole", "own0": "0", "own1": "0"}, "engine"))
+    assert offline() == []
+
+
 def test_only_equal_shards_are_compared_and_a_controller_names_its_engines():
     ranks = job(4)
     for number, rank in enumerate(ranks):
@@ -154,7 +198,7 @@ def test_nothing_to_check_is_never_a_pass():
     assert brief(analyzer.check()) == offline() == [("no_events", None, [])]
     ranks[0].weights(0).say("", event="StepEnd", event_data={"step": 0})
     ranks[3].emit(WeightChecksum(0, {"other": "0"}, "engine"))
-    assert brief(analyzer.check()) == [("engines_differ_from_trainer", 0, [3]), ("unchecked", 0, [0])]
+    assert brief(analyzer.check()) == [("unchecked", 0, [3]), ("unchecked", 0, [0])]
     for step in range(1, WINDOW + 9):
         ranks[0].weights(step)
     analyzer.check(), ranks[1].weights(0).weights(1)

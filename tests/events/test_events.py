@@ -4,7 +4,7 @@ import logging
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Final, NamedTuple, NewType
 
 import pytest
 
@@ -40,7 +40,9 @@ class Everything(Event):
     raw: bytes
     when: datetime.datetime
     point: Point
-    names: dict[str, str] = field(default_factory=dict)
+    counts: dict[tuple[int, int], int] = field(default_factory=lambda: {(1, 2): 2**70 + 1})
+    took: datetime.timedelta = datetime.timedelta(seconds=3)
+    limit: Final[NewType("Limit", float)] = math.inf
 
 
 @pytest.fixture
