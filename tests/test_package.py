@@ -1,3 +1,4 @@
+import ast
 import re
 import textwrap
 from pathlib import Path
@@ -6,6 +7,7 @@ import docutils.core
 import pytest
 
 import rankfilter
+from rankfilter.cli.main import COMMANDS
 
 import jobs
 
@@ -29,6 +31,47 @@ def test_import_has_no_effects_and_the_filter_loads_nothing_heavy():
     """)
 
 
+def test_public_names_are_those_that_were_promised():
+    """Add to these; never take one away. docs/compatibility.rst has the promise."""
+    assert set(rankfilter.__all__) == {
+        *("whoami", "set_identity", "Identity", "RankFilter", "JsonFormatter", "TextFormatter", "ConsoleHandler"),
+        *("RankFileHandler", "context", "configure", "capture", "log_errors", "is_primary", "primary_only"),
+        *("tracker", "run_once", "PrimaryFailed", "comms", "events"),
+    }
+    assert set(rankfilter.comms.__all__) == {"profile", "Profiler"}
+    assert set(rankfilter.events.__all__) == {
+        *("emit", "read", "checksum", "Event", "StepEnd", "WeightChecksum", "UnknownEvent", "Entry", "Analyzer"),
+        *("RULES", "Finding", "CheckFailed"),
+    }
+    assert COMMANDS == ("run", "doctor", "merge", "why", "comms", "check", "report")
+    assert all(
+        getattr(part, name) for part in (rankfilter, rankfilter.comms, rankfilter.events) for name in part.__all__
+    )
+
+
+def test_imports_point_down_and_none_is_of_torch():
+    layers = {"cli": 5, "startup": 4, "primary": 3, "comms": 3, "events": 3, "write": 2, "read": 2}
+    layers |= {"identity": 1, "schema": 1}
+    package, seen = jobs.ROOT / "rankfilter", set()
+    for path in package.rglob("*.py"):
+        if (own := path.relative_to(package).parts[0].removesuffix(".py")) in ("__init__", "__main__"):
+            continue
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+                top, part, *_ = f"{prefix}{alias.name}.".split(".")
+                assert top != "torch", path
+                if top == "rankfilter" and part not in (own, ""):  # A config names classes by their public names.
+                    assert layers.get(part, 9) < layers[own], f"{path} imports {prefix}{alias.name}"
+                    seen.add(own)
+    assert seen == layers.keys() - {"identity", "schema"}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_has_an_example(name):
+    assert re.search(rf"examples?:\n.*rankfilter {name} ", jobs.run(*jobs.RANKFILTER, name, "--help").stdout)
+
+
 def test_unknown_name_is_an_attribute_error():
     with pytest.raises(AttributeError, match="no attribute 'Rankfilter'"):
         _ = rankfilter.Rankfilter
@@ -50,6 +93,6 @@ def test_yaml_in_the_readme_works(rank, shown):
 def test_page_is_valid_and_its_links_lead_somewhere(page):
     text = page.read_text(encoding="utf-8")
     docutils.core.publish_doctree(text, settings_overrides={"halt_level": 2, "syntax_highlight": "none"})
-    for target in re.findall(r"<([\w./-]+\.(?:rst|py|yaml))>`_", text):
+    for target in re.findall(r"<([\w./-]+\.(?:rst|py|yaml|png))>`_", text):
         assert (page.parent / target).exists()
     assert page.name == "README.rst" or f"docs/{page.name}" in README

@@ -8,7 +8,7 @@ from typing import Any
 from rankfilter.comms import endings, fallback, recorder, tap
 from rankfilter.comms.ops import FUNCTIONS
 from rankfilter.read.bandwidth import OpStats
-from rankfilter.startup.imports import after_import
+from rankfilter.write.imports import after_import
 from rankfilter.write.sink import warn
 
 _lock = threading.RLock()

@@ -5,15 +5,14 @@ import logging
 import os
 from typing import Any
 
-import rankfilter
 from rankfilter.identity import family, programs
 from rankfilter.startup.capture import prints
 from rankfilter.startup.configure import DEFAULT_FOLDER, FILE_NAME, set_up
-from rankfilter.startup.imports import after_import
 from rankfilter.startup.redirected import STREAMS, is_helper
 from rankfilter.write import held
 from rankfilter.write.file_name import literal
 from rankfilter.write.hooks import RootFilter
+from rankfilter.write.imports import after_import
 from rankfilter.write.rank_file import RankFileHandler
 from rankfilter.write.sink import warn
 
@@ -60,9 +59,15 @@ def _set_up(settings: dict[str, Any]) -> None:
         prints.always = True
         prints.switch(True)
     if settings.get("comms"):
-        after_import("torch", lambda torch: rankfilter.comms.profile(stall_after=settings["comms"]).start())
+        after_import("torch", lambda torch: _profile(settings["comms"]))
     files = [held.outlet(handler) for handler in held.root_handlers() if isinstance(handler, RankFileHandler)]
     os.environ[SETTINGS] = json.dumps({**settings, "file": files[0] if files else None})
+
+
+def _profile(stall_after: float) -> None:
+    from rankfilter.comms import profile  # Only now: a process without torch shouldn't pay for it.
+
+    profile(stall_after=stall_after).start()
 
 
 def _file_only(settings: dict[str, Any]) -> None:

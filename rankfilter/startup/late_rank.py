@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from rankfilter.identity.current import whoami
-from rankfilter.startup.imports import after_import
+from rankfilter.write.imports import after_import
 from rankfilter.write.rank_file import begin_all
 
 

@@ -5,7 +5,6 @@ import logging
 import os
 import weakref
 from contextlib import suppress
-from typing import Any
 
 from rankfilter.identity import family
 from rankfilter.write import held, lifecycle, stacks
@@ -31,7 +30,6 @@ class RankFileHandler(Sink):
     """
 
     all_ranks = True
-    lock: Any
     _safe_formatter = JsonFormatter
 
     def __init__(self, filename: "str | os.PathLike[str]") -> None:

@@ -1,6 +1,9 @@
 """What both handlers share: they never raise, say once that they can't write, and count what was lost."""
 
+import atexit
+import functools
 import logging
+import os
 import sys
 import weakref
 from typing import Any
@@ -31,6 +34,7 @@ def warn(text: str) -> bool:
 class Sink(logging.Handler):
     """A handler that outlasts failures of its formatter and its destination."""
 
+    lock: Any
     _safe_formatter: type[logging.Formatter]
 
     def __init__(self) -> None:
@@ -53,16 +57,30 @@ class Sink(logging.Handler):
         try:
             self._write(record, self._line(record))
         except Exception as error:
-            self._lost += 1
+            self._lose(1)
             self._report(error)
         else:
-            if self._lost:
-                lost, self._lost = self._lost, 0
-                self._note(logging.WARNING, f"writing resumed; {lost} records could not be written", lost=lost)
+            if self._lost and (lost := self._lose(None)):
+                text = f"writing resumed; {lost} records could not be written"
+                self._note(logging.WARNING, text, lost=lost) or self._lose(lost)
 
-    def _note(self, level: int, message: str, **fields: Any) -> None:
-        """Write a record of rankfilter's own here, whatever the handler's level and filters."""
-        self.emit(own_record(level, message, **fields))
+    def _lose(self, more: int | None) -> int:
+        """Add to the count of lost records, or with None take it away. Returns what it was."""
+        with self.lock:
+            lost, self._lost = self._lost, 0 if more is None else self._lost + more
+        if more:
+            _count_at_childs_exit()
+        return lost
+
+    def _note(self, level: int, message: str, **fields: Any) -> bool:
+        """Write a record of rankfilter's own here, whatever the handler's level and filters. False if that fails."""
+        record = own_record(level, message, **fields)
+        try:
+            self._write(record, self._line(record))
+        except Exception as error:
+            self._report(error)
+            return False
+        return True
 
     def _line(self, record: logging.LogRecord) -> str:
         try:
@@ -86,3 +104,29 @@ class Sink(logging.Handler):
 
     def _destination(self) -> str:
         raise NotImplementedError
+
+
+@atexit.register
+def _count_at_exit() -> None:
+    """Where writing never resumed, this is the last chance to say how much is missing."""
+    for sink in list(_sinks):
+        if getattr(sink, "all_ranks", False) and (lost := sink._lose(None)):  # What a console lost is in the files.
+            text = f"{lost} records could not be written to {sink._destination()}"
+            sink._note(logging.WARNING, text, lost=lost) or warn(text)
+
+
+@functools.cache
+def _count_at_childs_exit() -> None:
+    """A child of multiprocessing may skip atexit."""
+    if util := sys.modules.get("multiprocessing.util"):
+        util.Finalize(None, _count_at_exit, exitpriority=-2000)
+
+
+def _after_fork() -> None:
+    _count_at_childs_exit.cache_clear()
+    for sink in _sinks:
+        sink._lost = 0  # The parent will say those.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -242,3 +242,11 @@ PIECES = [
 def test_no_input_crashes_a_command(found):
     name = write("\n".join(found))
     command("merge", name), merged(name), command("why", name, status=None)
+
+
+def test_sample_of_timings_and_events_opens_whole():
+    sample = jobs.ROOT / "tests/samples/format-1-comms-and-events.jsonl"
+    ops = jobs.strict(command("comms", "--json", sample)[0])["ops"]
+    assert [(row["op"], row["bytes"], row["count"]) for row in ops] == [("barrier", 0, 1), ("all_reduce", 16, 3)]
+    assert "step 0, ranks 0-1, replicas_disagree" in command("check", sample, status=1)[0]
+    assert verdicts(sample) == [("ok", [])]

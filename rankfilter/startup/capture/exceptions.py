@@ -13,8 +13,8 @@ from contextlib import redirect_stderr, suppress
 from types import TracebackType
 from typing import Any, NoReturn, TypeVar, cast
 
-from rankfilter.startup.imports import after_import
 from rankfilter.write import held, lifecycle, one_console
+from rankfilter.write.imports import after_import
 from rankfilter.write.values import text_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])

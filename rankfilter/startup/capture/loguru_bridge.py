@@ -12,8 +12,8 @@ from typing import Any
 
 from rankfilter.schema import CLASH_PREFIX
 from rankfilter.startup.capture.callers import IN_A_HANDLER, called_from
-from rankfilter.startup.imports import after_import
 from rankfilter.write import one_console, routing
+from rankfilter.write.imports import after_import
 from rankfilter.write.stamps import RECORD_ATTRIBUTES
 
 _enabled = False

@@ -1,0 +1,113 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from rankfilter.cli.page import excerpt
+
+import jobs
+from logs import Rank, command
+
+NASTY = '</script><img src="x" onerror="document.title = 1"><!-- {{ 7 * 7 }} \x1b[2J'
+CLOSED = "DistBackendError: Watchdog caught collective operation timeout"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=shutil.which("chromium")) as opened,
+    ):
+        yield opened
+
+
+def in_chromium(test):
+    has_it = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+    return pytest.mark.framework(pytest.mark.xdist_group("chromium")(has_it(jobs.needs("playwright")(test))))
+
+
+def show(browser, *paths, **options):
+    """The page, which must open without an error or a request for anything else."""
+    command("report", *paths, "-o", "job.html")
+    page, faults = browser.new_page(**options), []
+    for name in ("request", "pageerror", "console"):
+        page.on(name, lambda fault: faults.append(getattr(fault, "url", fault)))
+    page.goto(Path("job.html").resolve().as_uri())
+    assert faults == [page.url]
+    return page
+
+
+def write_job():
+    for number in range(64):
+        rank = Rank(number, 64, node=NASTY if number // 8 == 2 else "gpu")
+        calls = [[0, step, step * 10**6, 1000 if number == 40 else 500_000, None, 0] for step in range(1, 30)]
+        rank.say("", logger="rankfilter.comms", comms={"kinds": [["all_reduce", 8, "0", "0-63"]], "calls": calls})
+        data = {"step": 1, "checksums": {NASTY: str(number == 9)}}
+        rank.say("weights", logger="rankfilter.events", event="WeightChecksum", event_data=data).say("step 1")
+        if number == 5:
+            rank.say(NASTY, "ERROR", NASTY)
+        if number // 8 != 2:
+            rank.crash(CLOSED, after=60)
+        Path(f"logs/default-{number}.stacks").touch()
+
+
+@in_chromium
+@pytest.mark.parametrize(("scheme", "background"), [("light", "rgb(255, 255, 255)"), ("dark", "rgb(18, 22, 29)")])
+def test_page_shows_each_part_in_order_and_a_logs_text_as_text(browser, scheme, background):
+    write_job()
+    page = show(browser, "logs", color_scheme=scheme)
+    assert [text.split()[0] for text in page.locator("h1, h2").all_inner_texts()] == [
+        *("vanished", "Log", "Collectives", "Findings")
+    ]
+    assert page.locator("svg .note").all_text_contents() == [
+        *("first error", f"culprit, silent, on {NASTY[:24]}", "straggler, 14.5 s")
+    ]
+    assert page.locator("svg .silent title").text_content() == "16-23"
+    for part in ("#verdict", "#log", "#findings"):
+        assert NASTY.replace("\x1b", "\\x1b") in page.inner_text(part)
+    assert (page.locator("img").count(), page.title()) == (0, "vanished: rankfilter report")
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") == background
+
+
+@in_chromium
+def test_log_is_searched_and_filtered_by_level_and_rank(browser):
+    write_job()
+    page = show(browser, "logs")
+
+    def ranks():
+        return page.locator("#log td:nth-child(2)").all_inner_texts()
+
+    page.fill("#search", "STEP 1")
+    assert ranks() == ["0-63"]
+    page.fill("#search", ""), page.select_option("#level", "40")
+    assert ranks() == ["5", "0-15,24-63"]
+    page.fill("#rank", "16-24")
+    assert (ranks(), page.inner_text("#status")) == (["0-15,24-63"], "1 of 6 events")
+
+
+@in_chromium
+def test_long_log_keeps_its_ends_and_errors_and_says_what_it_left_out(browser):
+    lines = [f"[rank0]: line {number} {'<' * 1000}" for number in range(2000)]
+    lines[1000] = "[rank0]: ERROR:job:needle" + "x" * excerpt._LONGEST
+    Path("job.log").write_text("\n".join(lines))
+    page = show(browser, "job.log")
+    assert os.path.getsize("job.html") < 4_000_000
+    assert "of 2,000 events" in page.inner_text("#left-out") and "1 long texts" in page.inner_text("#left-out")
+    page.click("#more")
+    assert [word in page.inner_text("#log") for word in ("line 0 ", "needle", "events left out", "line 1999")] == [
+        True
+    ] * 4
+
+
+def test_bad_target_is_refused_and_no_log_is_overwritten():
+    log = Rank(0).path
+    before = log.read_bytes()
+    for target in ("absent/job.html", "logs", log):
+        assert command("report", "logs", "-o", target, status=2)[1].startswith("rankfilter report: -o: ")
+    assert log.read_bytes() == before
+    Path("empty").touch()
+    command("report", "empty", "-o", "logs/job.html")
+    assert "<title>unknown" in Path("logs/job.html").read_text()
