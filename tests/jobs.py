@@ -28,6 +28,12 @@ OFFLINE = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "DO_NOT_TRACK": "1",
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "WANDB_X_DISABLE_STATS": "true",  # They would ask cloud metadata servers about the machine.
+    "WANDB_X_DISABLE_MACHINE_INFO": "true",
+    "WANDB_X_SAVE_REQUIREMENTS": "false",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
 }
 RANKFILTER = [sys.executable, "-m", "rankfilter"]
 # The first lines of a script that sets logging up as the README does.

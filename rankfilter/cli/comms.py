@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     with output.reading(args, passes=2, bar=True) as (sources, note):
-        launches = Launches(sources, note)
+        launches = Launches(sources, note, for_verdicts=False)
         profiled = {launch.number: launch for launch in launches.all if is_profiled(launch)}
         if not profiled:
             raise ValueError("there are no timings in these files; start the job with `rankfilter run --comms`")

@@ -51,7 +51,7 @@ def main(args: argparse.Namespace) -> int:
     gc.disable()  # Reading makes millions of objects and no cycles; looking for those takes a third of the time.
     try:
         with output.reading(args, passes=2, bar=not sys.stdout.isatty()) as (sources, note):
-            launches = Launches(sources, note)
+            launches = Launches(sources, note, for_verdicts=False)
             if any(map(is_profiled, launches.all)):
                 note("the timings of collectives are left out; `rankfilter comms` shows them")
             write = _write_json if args.json else _TextWriter(launches).write

@@ -80,7 +80,7 @@ def survey(sources: list[Source]) -> tuple[list[tuple[str, Origin]], set[Origin]
     """What `Restarts.add` takes. Whoever shares a file with a trainer counts as one."""
     starts, trainers = [], set()
     for source in sources:  # What is passed over is said when the files are read in full.
-        rows = [row for rows in Reader(source, len).batches(1 << 20, skim=True) for row in _few(rows)]
+        rows = [row for rows in Reader(source, len).batches(1 << 20, skim=True, errors=False) for row in _few(rows)]
         starts += [(row[0], row[4]) for row in rows if lifecycle_of(row).get("lifecycle") == "start"]
         if any(map(_TRAINER.search, source.blocks(1 << 20, len))):
             trainers |= {row[4] for row in rows}

@@ -54,9 +54,7 @@ def _calls(source: Source, block: int, launches: Launches, launch: Launch, note:
             if (batch := batch_of(row)) is None or launches.of(row)[0] is not launch:
                 continue
             try:
-                kinds = [
-                    (str(op), size and int(size), str(name), g, members_of(g)) for op, size, name, g in batch["kinds"]
-                ]
+                kinds = [_kind(*kind) for kind in batch["kinds"]]
                 calls = [
                     (start / 1e6, int(number), _seconds(latency), _seconds(waited), bool(follows), kinds[kind])
                     for kind, number, start, latency, waited, follows, *_ in batch["calls"]
@@ -68,6 +66,12 @@ def _calls(source: Source, block: int, launches: Launches, launch: Launch, note:
                 calls.sort(key=lambda call: call[0])
                 origin = calls[0][0] if origin is None else origin
                 yield calls[-1][0] - origin, row[4].rank, calls
+
+
+def _kind(op: object, size: Any, name: object, group: Any, *newer: object) -> tuple[Any, ...]:
+    if type(group) is not str or not (size is None or (type(size) is int and 0 <= size < 1 << 62)):
+        raise ValueError
+    return str(op), size, str(name), group, members_of(group)
 
 
 def _seconds(microseconds: int | None) -> float | None:

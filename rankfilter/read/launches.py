@@ -80,11 +80,11 @@ class Launch:
 class Launches:
     """The launches in some files, oldest first."""
 
-    def __init__(self, sources: list[Source], note: Note) -> None:
+    def __init__(self, sources: list[Source], note: Note, *, for_verdicts: bool = True) -> None:
         self._processes: dict[Origin, list[Process]] = collections.defaultdict(list)
         survey_together(sources)
         for source in sources:
-            for rows in Reader(source, note).batches(1 << 20, skim=True):
+            for rows in Reader(source, note).batches(1 << 20, skim=True, errors=for_verdicts):
                 for row in rows:
                     self._add(Record(*row), source)
         everyone = [process for processes in self._processes.values() for process in processes]

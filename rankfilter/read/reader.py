@@ -11,7 +11,8 @@ from rankfilter.read.text import Text, year_of
 
 _OUR_START = re.compile(r'\{"@?timestamp": ?"')
 _PID = re.compile(rb'"pid": ?\d+,')
-_NOTABLE = (b'"lifecycle"', b'"ERROR"', b'"CRITICAL"', b'"stall"')
+_NOTES = (b'"lifecycle"', b'"stall"')
+_ERRORS = (b'"ERROR"', b'"CRITICAL"')
 _TAIL = 8
 _RECORD_BYTES = 256  # A block of short plain lines is given out in batches of no more rows than one of JSON has.
 
@@ -22,11 +23,11 @@ class Reader:
         self._lines: Lines | None = None  # Made when needed, since it surveys the file.
         self._text = Text(year_of(os.path.getmtime(source.path)))
 
-    def batches(self, block_size: int, skim: bool = False) -> Iterator[list[Row]]:
-        """Every row; or with `skim`, of one process's long runs only the ends, the errors and the notes."""
+    def batches(self, block_size: int, skim: bool = False, errors: bool = True) -> Iterator[list[Row]]:
+        """Every row; or with `skim`, of one process's long runs only the ends, our notes and the `errors`."""
         for block in self._source.blocks(block_size, self._note):
             self._source.advance(len(block))
-            lines = (skim and _skimmed(block)) or block.removesuffix(b"\n").split(b"\n")
+            lines = (skim and _skimmed(block, errors)) or block.removesuffix(b"\n").split(b"\n")
             rows = rows_of(lines)
             if rows is None:
                 rows, step = self._slowly(lines), block_size // _RECORD_BYTES
@@ -69,7 +70,7 @@ class Reader:
             self._text.add(line)
 
 
-def _skimmed(block: bytes) -> list[bytes] | None:
+def _skimmed(block: bytes, errors: bool) -> list[bytes] | None:
     """The lines that matter to a verdict, found without parsing; None unless one process wrote the whole block."""
     pid = _PID.search(block, 0, 4096)
     if not pid or not block.endswith(b"}\n") or block.count(pid[0]) != block.count(b"\n"):
@@ -77,8 +78,9 @@ def _skimmed(block: bytes) -> list[bytes] | None:
     starts, end = {0}, len(block) - 1
     for _ in range(_TAIL):
         starts.add(end := block.rfind(b"\n", 0, max(end - 1, 0)) + 1)
-    starts.add(block.rfind(b"\n", 0, max(block.rfind(b'"comms":'), 0)) + 1)  # The profiler's last batch.
-    for marker in _NOTABLE:
+    if has_ours := b'"rankfilter' in block:  # Of the profiler's batches, the last will do.
+        starts.add(block.rfind(b"\n", 0, max(block.rfind(b'"comms":'), 0)) + 1)
+    for marker in _NOTES * has_ours + _ERRORS * errors:
         found = block.find(marker)
         while found >= 0:
             start = block.rfind(b"\n", 0, found) + 1

@@ -70,6 +70,13 @@ def test_latest_launch_counts_and_bad_input_is_named():
     assert "damaged batch" in command("comms", "bad")[1]
 
 
+@pytest.mark.parametrize(("size", "group"), [(10**30, "0"), (1e308, "0"), ([], "0"), ("", "0"), (8, 3), (8, [1])])
+def test_batch_with_an_impossible_size_or_group_is_passed_over(size, group):
+    batch = {"kinds": [["barrier", size, "0", group]], "calls": [[0, 1, 2, 3, None, 0]]}
+    Rank(0).say("timings", logger="rankfilter.comms", comms=batch)
+    assert "damaged batch" in command("comms", "--json", "logs")[1]
+
+
 def test_table_has_the_figures_worked_out_by_hand_and_stays_small():
     table = Table()
     for milliseconds in range(1, 101):

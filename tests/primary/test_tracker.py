@@ -108,12 +108,6 @@ def test_three_ranks_make_one_run_in_each_real_tracker():
     """
     env = {
         "HOME": Path.cwd(),
-        "WANDB_MODE": "offline",
-        "WANDB_ERROR_REPORTING": "false",
-        "WANDB_X_DISABLE_STATS": "true",  # They would ask cloud metadata servers about the machine.
-        "WANDB_X_DISABLE_MACHINE_INFO": "true",
-        "WANDB_X_SAVE_REQUIREMENTS": "false",
-        "MLFLOW_DISABLE_TELEMETRY": "true",
         "MLFLOW_ALLOW_FILE_STORE": "true",
         "MLFLOW_TRACKING_URI": (Path.cwd() / "mlruns").as_uri(),
     }
