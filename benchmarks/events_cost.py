@@ -18,21 +18,28 @@ import rankfilter
 from rankfilter import events
 
 
+def do_step(folder, analyzer, step):
+    """One process stands in for 4 replicas with 100 tensors each. Returns the CPU time of the check."""
+    rankfilter.configure(log_dir=folder, level=logging.WARNING)
+    for replica in range(4):
+        events.emit(events.WeightChecksum(step, {f"layer.{n}": f"{step:08x}" for n in range(100)}, replica=replica))
+    events.emit(events.StepEnd(step, dict.fromkeys(range(4), "ok")))
+    start = time.process_time()
+    analyzer.check(strict=True)
+    return time.process_time() - start
+
+
 def analyzer_cost():
-    """One process stands in for 4 replicas with 100 tensors each, and checks after each step."""
-    rankfilter.configure(log_dir="logs", level=logging.WARNING)
-    analyzer, times, early = events.Analyzer("logs"), [], None
-    for step in range(1, 10_001):
-        for replica in range(4):
-            events.emit(events.WeightChecksum(step, {f"layer.{n}": f"{step:08x}" for n in range(100)}, replica=replica))
-        events.emit(events.StepEnd(step, dict.fromkeys(range(4), "ok")))
-        start = time.process_time()
-        analyzer.check(strict=True)
-        times.append(time.process_time() - start)
-        if step in (100, 1_000, 10_000):
-            now, memory = statistics.median(times[-50:]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-            early = early or now
-            print(f"check at step {step:>6,}: {now * 1e3:.2f} ms, {now / early:.2f} times that at 100; {memory:.0f} MB")
+    """A job at step 100 and one at step 10,000 take turns."""
+    jobs = [(folder, events.Analyzer(folder), steps) for folder, steps in (("young", 100), ("old", 10_000))]
+    for folder, analyzer, steps in jobs:
+        for step in range(steps):
+            do_step(folder, analyzer, step)
+            if step + 1 in (1_000, 10_000):
+                print(f"{step + 1:>6,} steps: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3:.0f} MB")
+    rounds = [[do_step(folder, analyzer, steps + turn) for folder, analyzer, steps in jobs] for turn in range(100)]
+    young, old = map(statistics.median, zip(*rounds, strict=True))
+    print(f"check after 10,000 steps: {old * 1e3:.2f} ms, {old / young:.2f} times that after 100")
 
 
 def checksum_speed():
