@@ -44,5 +44,5 @@ def lines(findings: list[Finding]) -> list[str]:
     result = []
     for (rule, ranks, message), (first, *later) in steps.items():
         where = ", ".join(filter(None, [f"step {first}" * (first is not None), ranks, rule]))
-        result.append(f"{where}: {message}" + (f" (and {len(later)} more times, to step {later[-1]})" if later else ""))
+        result.append(f"{where}: {message}" + (f" ({len(later) + 1} times, up to step {later[-1]})" if later else ""))
     return result

@@ -10,12 +10,21 @@ from importlib import import_module
 COMMANDS = ("run", "doctor", "merge", "why", "comms", "check", "report")
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *args: object, **kwargs: object) -> None:
+        from importlib.metadata import version  # It takes longer than all the rest of a start.
+
+        print(f"rankfilter {version('rankfilter')}")
+        parser.exit()
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0 if all is well, 1 for a failure or a finding, and 2 for bad usage or unreadable input."""
     parser = argparse.ArgumentParser(
         prog="rankfilter",
         description="Logging for distributed training: say each line once, and lose no error.",
     )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="name", metavar="COMMAND", required=True)
     arguments = sys.argv[1:] if arguments is None else arguments
     # Only the command in hand is imported, since `run` stands before every rank's start.

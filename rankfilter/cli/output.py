@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from rankfilter.read.sources import Note, Source, opened
+from rankfilter.read.sources import Source, opened
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _MAX_NOTES = 20
+_DIGITS = "0123456789-"
 
 
 def add_paths(parser: argparse.ArgumentParser) -> None:
@@ -27,28 +28,38 @@ def as_text(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text).replace("\n", "\n    ")
 
 
+def shortened(text: str, room: int) -> str:
+    """`text` without its middle. No number or range is cut, which would name another."""
+    if len(text) <= room:
+        return text
+    return f"{text[: room // 2].rstrip(_DIGITS)} [...] {text[-room // 2 :].lstrip(_DIGITS)}"
+
+
 def wants_colour() -> bool:
     return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
+class Notes(dict[str, None]):
+    """Called with a note on the input. It keeps the first few, each once."""
+
+    def __call__(self, text: str) -> None:
+        self[text if len(self) < _MAX_NOTES or text in self else "and more of the kind"] = None
+
+
 @contextmanager
-def notes(args: argparse.Namespace) -> Iterator[Note]:
-    """A function for notes on the input. Those go to stderr at the end, each once."""
-    texts: dict[str, None] = {}
-
-    def note(text: str) -> None:
-        texts[text if len(texts) < _MAX_NOTES or text in texts else "and more of the kind"] = None
-
+def notes(args: argparse.Namespace) -> Iterator[Notes]:
+    """These go to stderr at the end."""
+    texts = Notes()
     try:
-        yield note
+        yield texts
     finally:
         for text in texts:
             print(f"rankfilter {args.name}: {as_text(text)}", file=sys.stderr)
 
 
 @contextmanager
-def reading(args: argparse.Namespace, passes: int, bar: bool) -> Iterator[tuple[list[Source], Note]]:
-    """The input, and a function for notes on it."""
+def reading(args: argparse.Namespace, passes: int, bar: bool) -> Iterator[tuple[list[Source], Notes]]:
+    """The input, and the notes on it."""
     with (
         notes(args) as note,
         opened(args.paths, note) as sources,

@@ -94,11 +94,7 @@ def sections(report: dict[str, Any]) -> dict[str, list[str]]:
         "silent": [_where(report["silent"])] * (bool(report["silent"]) and report["silent"] != report["nodes"]),
         "evidence": [line.partition("\n")[0] for line in report["evidence"]],
     }
-    return {name: [_short(output.as_text(line)) for line in lines] for name, lines in texts.items()}
-
-
-def _short(text: str) -> str:
-    return text if len(text) <= _WIDTH else f"{text[: _WIDTH // 2]} ... {text[-_WIDTH // 2 :]}"
+    return {name: [output.shortened(output.as_text(line), _WIDTH) for line in lines] for name, lines in texts.items()}
 
 
 def _render(report: dict[str, Any], count: int) -> str:

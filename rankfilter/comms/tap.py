@@ -1,4 +1,4 @@
-"""A kernel on each of the dispatcher's `c10d::` operators. All of the profiler's private torch API is here.
+"""A kernel on each of the dispatcher's `c10d::` operators. This is private API of torch's.
 
 Every call passes these, also DDP's from C++, a compiled graph's, and that of a function that was imported early.
 """

@@ -10,7 +10,7 @@ from rankfilter.read.exits import TERMINATED
 from rankfilter.read.launches import Launch, Process
 from rankfilter.read.records import Record
 from rankfilter.read.text import UNCAUGHT
-from rankfilter.schema import STACKS_SUFFIX
+from rankfilter.schema import COMMS_LOGGER, STACKS_SUFFIX
 
 # By kind. The first two count only when the communication library raised them: a download can time out too.
 ECHOES = {
@@ -124,6 +124,11 @@ def _fate(rank: int | None, processes: list[Process], launches: list[Launch]) ->
     fate.crash = match[1] if (match := _CRASH.search(said)) else None
     fate.terminated = bool(fate.stack) and not fate.crash
     return fate
+
+
+def is_echo(record: Record) -> bool:
+    """Whether this error only follows from another rank's trouble."""
+    return record.logger == COMMS_LOGGER or _failure(record).echo is not None
 
 
 def _failure(record: Record) -> Failure:

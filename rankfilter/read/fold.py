@@ -16,13 +16,14 @@ from rankfilter.read.calls import batch_of
 from rankfilter.read.launches import Launch, Launches
 from rankfilter.read.numbers import NUMBER, ZEROS, masked
 from rankfilter.read.reader import Reader
-from rankfilter.read.records import Origin, Row, seconds
+from rankfilter.read.records import Origin, Record, Row, seconds
 from rankfilter.read.sources import Note, Source
-from rankfilter.schema import COMMS_LOGGER
+from rankfilter.schema import COMMS_LOGGER, OWN_LOGGER
 
 WINDOW = 50_000  # Records.
 _WINDOW_BYTES = 15_000_000
 _FAR = 600.0  # Seconds between two ranks' lines, beyond any skew of their clocks, that make them two events.
+_OUR_LOGGERS = frozenset((OWN_LOGGER, COMMS_LOGGER))
 _STEP_FIELDS = ("step", "global_step", "iteration")
 
 _time, _message, _fields = itemgetter(0), itemgetter(3), itemgetter(6)
@@ -30,6 +31,11 @@ _time, _message, _fields = itemgetter(0), itemgetter(3), itemgetter(6)
 
 # Its time, its place among events of one time or of none, its launch, one row for each rank, and its key.
 Event = tuple[str, int, Launch, Sequence[Row], tuple[Any, ...]]
+
+
+def records_of(event: Event) -> list[Record]:
+    """For code that isn't in a hurry."""
+    return [Record(*row[:7]) for row in event[3]]
 
 
 def fold(
@@ -76,8 +82,12 @@ class _Window:
             if origin is not last_origin:
                 launch, role, who = self._writers.get(origin) or self._writer(row)
                 last_origin = origin if origin in self._writers else None
-            if (wanted and not wanted(row, launch)) or (logger == COMMS_LOGGER and batch_of(row) is not None):
+            if wanted and not wanted(row, launch):
                 continue
+            if logger in _OUR_LOGGERS:
+                if batch_of(row) is not None:
+                    continue
+                text += "\0" * (origin.rank is None)  # A launcher's start is not the ranks'.
             if fields and fields[-1][0] in ("exc_info", "exc_message", "stack_info"):
                 text = "{}\0{exc_type}\0{exc_message}".format(
                     text, **{"exc_type": "", "exc_message": "", **dict(fields)}

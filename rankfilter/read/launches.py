@@ -104,6 +104,9 @@ class Launches:
         if not processes:
             return self._at(row[0]), False
         process = next((p for p in reversed(processes) if p.first <= row[0]), processes[0])
+        has_no_rank = row[4].rank is None and row[4].text is None
+        if has_no_rank and self._stamped and self._at(process.first) is not self._at(process.last):
+            return self._at(row[0]), False  # An agent outlives a restart.
         return self._launch_of[process], len(processes) == 1
 
     def _add(self, record: Record, source: Source) -> None:
@@ -192,7 +195,7 @@ class Launches:
             if not self.all or (alone and process.start and self.all[-1].others[:1] and self.all[-1].others[0].start):
                 self.all.append(Launch(start=process.first))  # A program on its own, started again.
             if process.origin.rank is None and process.exits and len(self._stamped) > 1:
-                for exit in process.exits:  # An agent outlives a restart.
+                for exit in process.exits:
                     self._at(exit.time).others.append(Process(process.origin, process.source, exit.time, exits=[exit]))
                 process.exits = []
             self._join(process, self.all[-1] if alone else self._at(process.last), process.origin.rank)

@@ -35,9 +35,15 @@ def spread(values: list[tuple[int | None, Any]]) -> str:
     else:
         usual = sorted(_usual(numbers, groups), key=numbers.__getitem__)
     odd = [text for text in groups if text not in usual]
-    parts = [usual[0] if len(usual) == 1 else f"{usual[0]}..{usual[-1]}"] if usual else []
+    parts = [usual[0] if len(usual) == 1 else "..".join(_brief(usual[0], usual[-1]))] if usual else []
     parts += [f"{text} on {_ranks(groups[text])}" for text in odd[:_FEW]]
     return f"<{'; '.join(parts)}{f'; {len(odd) - _FEW} more values' if len(odd) > _FEW else ''}>"
+
+
+def _brief(low: str, high: str) -> tuple[str, str]:
+    """The ends of a range in five digits, where they are long fractions and that still tells them apart."""
+    short = f"{float(low):.5g}", f"{float(high):.5g}"
+    return short if "." in low and len(low) > 10 and short[0] != short[1] else (low, high)
 
 
 def _ranks(ranks: list[int | None]) -> str:

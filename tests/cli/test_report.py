@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -63,12 +64,12 @@ def test_page_shows_each_part_in_order_and_a_logs_text_as_text(browser, scheme, 
         *("vanished", "Log", "Collectives", "Findings")
     ]
     assert page.locator("svg .note").all_text_contents() == [
-        *("first error", f"culprit, silent, on {NASTY[:24]}", "straggler, 14.5 s")
+        *("first error", f"culprit, silent, on {NASTY[:16]}", "straggler, 14.5 s")
     ]
     assert page.locator("svg .silent title").text_content() == "16-23"
     for part in ("#verdict", "#log", "#findings"):
         assert NASTY.replace("\x1b", "\\x1b") in page.inner_text(part)
-    assert (page.locator("img").count(), page.title()) == (0, "vanished: rankfilter report")
+    assert (page.locator("img").count(), page.title()) == (0, "vanished, with findings: rankfilter report")
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == background
 
 
@@ -95,11 +96,36 @@ def test_long_log_keeps_its_ends_and_errors_and_says_what_it_left_out(browser):
     Path("job.log").write_text("\n".join(lines))
     page = show(browser, "job.log")
     assert os.path.getsize("job.html") < 4_000_000
-    assert "of 2,000 events" in page.inner_text("#left-out") and "1 long texts" in page.inner_text("#left-out")
+    assert "Of 2,000 events" in page.inner_text("#left-out") and "is left out: 1." in page.inner_text("#left-out")
     page.click("#more")
     assert [word in page.inner_text("#log") for word in ("line 0 ", "needle", "events left out", "line 1999")] == [
         True
     ] * 4
+
+
+def page_of(path="logs"):
+    return command("report", path, "-o", "-")[0]
+
+
+def test_first_error_is_the_cause_and_no_flood_crowds_it_out():
+    flooding = Rank(0, 3)
+    Rank(1, 3).crash("ValueError: the needle", after=500)
+    Rank(2, 3).crash(CLOSED)
+    for number in range(1000):
+        flooding.say(f"{CLOSED} {'x' * 5000}", "ERROR", after=1 + number % 2 / 10)
+    page = page_of()
+    assert "culprit, on gpu-0; first error" in page and 'py.exceptions","uncaught ValueError: the needle' in page
+
+
+def test_many_scattered_culprits_take_few_bands_and_no_rank_is_cut_in_two():
+    for number in range(1024):
+        rank = Rank(number, 1024)
+        if number % 8 != 3:
+            rank.crash(CLOSED)
+        Path(f"logs/default-{number}.stacks").touch()
+    page = page_of()
+    assert (page.count("<g "), page.count('class="mark"'), "128 silent, in the marked rows" in page) == (64, 64, True)
+    assert re.findall(r"victims</dt><dd>.*(.) \[\.\.\.\] (.)", page) == [(",", ",")]
 
 
 def test_bad_target_is_refused_and_no_log_is_overwritten():

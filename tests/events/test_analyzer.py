@@ -246,5 +246,6 @@ def test_example_on_real_ranks(flags, expected):
     result = jobs.run(*jobs.torchrun(5, jobs.ROOT / "examples/replicas.py", *flags))
     assert [(rule, ranks) for rule, step, ranks in offline() if step <= 3] == expected
     assert {step for _, step, _ in offline()} - {4} == ({3} if expected else set())
+    assert "--flip" not in flags or command("check", "logs", status=1)[0] in (jobs.ROOT / "docs/events.rst").read_text()
     assert "StepEnd step=1 attempt=1" in result.stderr
     assert expected or "WARNING" not in result.stderr

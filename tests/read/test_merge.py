@@ -184,3 +184,20 @@ def test_one_error_from_two_places_shows_both():
     for number, rank in enumerate(ranks()):
         rank.say("failed", "ERROR", exc_info="in save" if number == 2 else "in load")
     assert "failed\n    on 0-1,3: in load\n    on 2: in save\n" in command("merge", "logs")[0]
+
+
+def test_agent_that_outlives_a_restart_speaks_in_each_launch_and_its_start_is_its_own():
+    agent = Rank(0, 1, at=-5, path="logs/agent.jsonl", noted=False, pid=1)
+    agent.stamps |= {"rank": None, "local_rank": None, "world_size": None}
+    agent.say("rank started", logger="rankfilter", lifecycle="start").say("failed", after=10).say("done", after=100)
+    Rank(0, 1).end(), Rank(0, 1, at=50).end()
+    events = jobs.records(command("merge", "--json", "logs")[0])
+    assert [(event["launch"], event["ranks"]) for event in events] == [
+        *((1, []), (1, [0]), (1, [0]), (1, []), (2, [0]), (2, [0]), (2, []))
+    ]
+
+
+def test_range_of_long_fractions_is_short():
+    for number, rank in enumerate(ranks()):
+        rank.say("step", loss=1 + (number + 1) / 77)
+    assert "loss=<1.013..1.0519>" in command("merge", "logs")[0]

@@ -1,13 +1,13 @@
-"""The part of the folded log that fits the page: its beginning, its end, and the warnings and errors between."""
+"""The part of the folded log that fits the page: its beginning, its end, and what matters most between."""
 
 import collections
 import logging
 
 import orjson
 
-from rankfilter.cli.output import as_text
+from rankfilter.cli.output import as_text, shortened
 from rankfilter.read.fold import Event
-from rankfilter.read.records import level_number
+from rankfilter.read.records import Record, level_number
 from rankfilter.read.summary import summary
 
 _LONGEST = 6_000  # Characters of one event.
@@ -33,33 +33,31 @@ class _Ends:
 
 
 class Excerpt:
-    def __init__(self) -> None:
+    def __init__(self, culprits: set[tuple[int, int | None]]) -> None:
+        """`culprits` are pairs of a launch's number and a rank."""
         self.count = self.cut = 0
-        # By the least level. Errors have room of their own, so that no flood of warnings crowds them out.
-        self._kept = {0: _Ends(1_000_000, 2_500_000), logging.WARNING: _Ends(500_000, 500_000)}
-        self._kept[logging.ERROR] = _Ends(1_000_000, 1_000_000)
+        self._culprits = culprits
+        # Each kind has room of its own, so that no flood of another crowds it out.
+        self._all, self._warnings = _Ends(1_000_000, 2_500_000), _Ends(400_000, 400_000)
+        self._errors, self._of_culprits = _Ends(800_000, 800_000), _Ends(100_000, 400_000)
 
-    def add(self, event: Event) -> None:
-        time, _, launch, rows, _ = event
-        level, logger, origin = rows[0][1], rows[0][2], rows[0][4]
-        ranks, text = summary(event)
-        number, role = level_number(level), "" if origin.role in (None, "default") else origin.role
+    def add(self, event: Event, records: list[Record]) -> None:
+        time, _, launch, *_ = event
+        first, (ranks, text) = records[0], summary(event)
+        level, role = level_number(first.level), "" if first.origin.role == "default" else first.origin.role or ""
         self.cut += len(text) > _LONGEST
-        names = [as_text(name[:100]) for name in (time, role or "", level, logger)]
-        values = [self.count, launch.number, number, ranks[:_LONGEST], *names, as_text(shortened(text, _LONGEST))]
+        names = [as_text(shortened(name, 100)) for name in (time, role, first.level, first.logger)]
+        values = [self.count, launch.number, level, ranks, *names, as_text(shortened(text, _LONGEST))]
         entry = orjson.dumps(values).replace(b"<", b"\\u003c")  # Nothing in it can then end the script element.
-        for least, ends in self._kept.items():
-            if number >= least or not least:
-                ends.add(self.count, entry)
+        self._all.add(self.count, entry)
+        if level >= logging.WARNING:
+            (self._errors if level >= logging.ERROR else self._warnings).add(self.count, entry)
+        if any((launch.number, record.origin.rank) in self._culprits for record in records):
+            self._of_culprits.add(self.count, entry)
         self.count += 1
 
     def entries(self) -> list[str]:
         """Each as JSON: its number, launch, level's number, ranks, time, role, level, logger and text."""
-        kept = {number: entry for ends in self._kept.values() for number, entry in (*ends.first, *ends.last)}
+        kinds = (self._all, self._warnings, self._errors, self._of_culprits)
+        kept = {number: entry for ends in kinds for number, entry in (*ends.first, *ends.last)}
         return [kept[number].decode() for number in sorted(kept)]
-
-
-def shortened(text: str, room: int) -> str:
-    if len(text) <= room:
-        return text
-    return f"{text[: room // 2]} [... {len(text) - room:,} characters left out ...] {text[-room // 2 :]}"

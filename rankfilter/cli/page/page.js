@@ -36,9 +36,9 @@ function showMore() {
 function filter() {
   const words = $("search").value.toLowerCase(), least = +$("level").value, wanted = spans($("rank").value);
   const overlaps = ([low, high]) => wanted.some(([from, to]) => low <= to && from <= high);
-  matching = events.filter(([, , severity, ranks, , role, , logger, text]) =>
+  matching = events.filter(([, , severity, ranks, time, role, level, logger, text]) =>
     severity >= least
-    && (!words || `${role} ${logger}: ${text}`.toLowerCase().includes(words))
+    && (!words || `${time} ${role} ${level} ${logger}: ${text}`.toLowerCase().includes(words))
     && (!wanted.length || spans(ranks).some(overlaps)));
   const hint = $("rank").value.trim() && !wanted.length ? "; write ranks as 0-3,8" : "";
   $("status").textContent = `${matching.length.toLocaleString("en")} of ${events.length.toLocaleString("en")} events${hint}`;

@@ -1,14 +1,16 @@
-"""Lays one launch out as ranks against time. Ranks that matter get a band of their own, however many there are."""
+"""Lays one launch out as ranks against time. Ranks that matter get a band of their own."""
 
+import collections
+import datetime
 import itertools
 import logging
 import re
 from dataclasses import dataclass
 
 from rankfilter.identity.ranks import as_ranges
-from rankfilter.read.fold import Event
+from rankfilter.read.fates import is_echo
 from rankfilter.read.launches import Launch
-from rankfilter.read.records import level_number, seconds
+from rankfilter.read.records import Record, level_number, seconds
 from rankfilter.read.stragglers import Straggler
 from rankfilter.read.verdict import Verdict
 
@@ -20,7 +22,7 @@ _LINE = 15  # Pixels.
 @dataclass
 class Band:
     ranks: str
-    kind: str  # "culprit", "silent", "straggler", or empty.
+    kind: str  # "culprit", "silent", "straggler", "some" and one of those, or empty.
     note: str
     top: float
     height: float
@@ -39,63 +41,91 @@ class Picture:
         self._end = max((seconds(process.last) for process in processes), default=0.0)
         self._spoke: dict[int, int] = {}  # By rank, a bit for each bin.
         self._errors: dict[int, int] = {}
-        self._first_errors: dict[int, str] = {}
+        self._first_error: tuple[str, int] | None = None  # Its time and rank. An echo is none.
 
-    def add(self, event: Event) -> None:
-        is_error = level_number(event[3][0][1]) >= logging.ERROR
-        for row in event[3]:
-            if row[0] and (rank := row[4].rank) is not None:
-                bit = 1 << self._bin(row[0])
+    def add(self, records: list[Record]) -> None:
+        for record in records:
+            if record.time and (rank := record.origin.rank) is not None:
+                bit = 1 << self._bin(record.time)
                 self._spoke[rank] = self._spoke.get(rank, 0) | bit
-                if is_error:
+                if level_number(record.level) >= logging.ERROR:
                     self._errors[rank] = self._errors.get(rank, 0) | bit
-                    self._first_errors.setdefault(rank, row[0])
+                    if (not self._first_error or record.time < self._first_error[0]) and not is_echo(record):
+                        self._first_error = record.time, rank
 
     def _bin(self, time: str) -> int:
         return max(0, min(BINS - 1, int((seconds(time) - self._start) / (self._end - self._start or 1) * BINS)))
 
-    def ticks(self) -> list[tuple[float, float]]:
-        """Places on the time axis: each as its bin, and its seconds since 1970."""
-        return [(BINS * part / 4, self._start + (self._end - self._start) * part / 4) for part in range(5)]
+    def ticks(self) -> list[tuple[float, str]]:
+        """Places on the time axis, each as its bin and its label."""
+        span = self._end - self._start
+        form = "%m-%d %H:%M" if span > 86_400 else "%H:%M:%S" if span > 8 else "%H:%M:%S.%f"
+        moments = (
+            datetime.datetime(1970, 1, 1) + datetime.timedelta(seconds=self._start + span * n / 4) for n in range(5)
+        )
+        return [(BINS * n / 4, moment.strftime(form)[:12]) for n, moment in enumerate(moments)]
 
     def bands(self, verdict: Verdict, stragglers: list[Straggler]) -> list[Band]:
-        """None at all if no line has both a rank and a time."""
-        if not self._spoke:
+        """None at all unless lines have ranks, and times that differ."""
+        if not self._spoke or self._end <= self._start:
             return []
-        marks = {one.rank: ("straggler", f"straggler, {one.delay_s:.3g} s") for one in stragglers}
-        for kind, fates in (("silent", verdict.silent), ("culprit", verdict.culprits)):
-            for fate in (fate for fate in fates if fate.rank is not None):
-                was = marks.get(fate.rank or 0, ("", ""))[0]
-                words = [kind, *([was] if was else []), *([f"on {fate.node[:24]}"] if fate.node else [])]
-                marks[fate.rank or 0] = "silent" if was == "silent" else kind, ", ".join(words)
-        first = min(self._first_errors, key=self._first_errors.__getitem__, default=None)
-        if first is not None:
-            kind, note = marks.get(first, ("", ""))
-            marks[first] = kind, f"{note}; first error" if note else "first error"
-
-        ranks = sorted({*range(min(self._launch.world_size or 0, _MOST_RANKS)), *self._spoke, *marks})
-        share = -(-len(ranks) // _ORDINARY_BANDS)
-        runs = [list(run) for _, run in itertools.groupby(ranks, lambda rank: marks.get(rank) or rank // share)]
-        crowded = sum(run[0] in marks for run in runs) > _LABELLED_BANDS
+        first_time, first = self._first_error or ("", None)
+        marks = _marks(verdict, stragglers, first)
+        victims = [fate.rank for fate in verdict.victims if fate.rank is not None]
+        ranks = sorted({*range(min(self._launch.world_size or 0, _MOST_RANKS)), *self._spoke, *marks, *victims})
         bands: list[Band] = []
         top, labelled = 0.0, -99.0
-        for run in runs:
-            kind, note = marks.get(run[0], ("", ""))
-            height = min(_LINE + 5, 300 * len(run) / len(ranks))
-            height = max(height, _LINE if note and (not crowded or first in run) else 1 if note else 0.5)
-            spoke, errors = (_union(bits, run) for bits in (self._spoke, self._errors))
-            is_labelled = height >= _LINE or top + height / 2 - labelled >= 3 * _LINE
-            if height >= _LINE and bands and top + height / 2 - labelled < _LINE - 2:
+        for run, kind, note in _rows(ranks, marks, first):
+            height = max(min(_LINE + 5, 300 * len(run) / len(ranks)), _LINE if note else 0.5)
+            middle = top + height / 2
+            if note and middle - labelled < _LINE - 2:
                 next(band for band in reversed(bands) if band.has_axis_label).has_axis_label = False
-            labelled = top + height / 2 if is_labelled else labelled
+            has_label = height >= _LINE or middle - labelled >= 3 * _LINE
+            spoke, errors = _union(self._spoke, run), _union(self._errors, run)
             life = (max(0, (spoke & -spoke).bit_length() - 1), spoke.bit_length())
-            at = self._bin(self._first_errors[first]) if first is not None and first in run else None
-            note = note if height >= _LINE else ""
+            at = self._bin(first_time) if first in run else None
             bands.append(
-                Band(as_ranges(run), kind, note, top, height, is_labelled, life, _runs(spoke), _runs(errors), at)
+                Band(as_ranges(run), kind, note, top, height, has_label, life, _runs(spoke), _runs(errors), at)
             )
-            top += height
+            top, labelled = top + height, middle if has_label else labelled
         return bands
+
+
+def _marks(verdict: Verdict, stragglers: list[Straggler], first_error: int | None) -> dict[int, tuple[str, str]]:
+    """For each rank that matters, its kind and its note."""
+    marks = {one.rank: ("straggler", f"straggler, {one.delay_s:.3g} s") for one in stragglers}
+    for kind, fates in (("silent", verdict.silent), ("culprit", verdict.culprits)):
+        for rank, node in ((fate.rank, fate.node) for fate in fates if fate.rank is not None):
+            was = marks.get(rank, ("", ""))[0]
+            words = [kind, was, node and f"on {node[:16]}"]
+            marks[rank] = "silent" if was == "silent" else kind, ", ".join(filter(None, words))
+    if first_error is not None:
+        kind, note = marks.get(first_error, ("", ""))
+        marks[first_error] = kind, f"{note}; first error" if note else "first error"
+    return marks
+
+
+def _rows(ranks: list[int], marks: dict[int, tuple[str, str]], first: int | None) -> list[tuple[list[int], str, str]]:
+    """Runs of ranks, each with its kind and note. Where too many are marked, a run only shows that it has some."""
+    share = -(-len(ranks) // _ORDINARY_BANDS)
+
+    def runs(own: dict[int, tuple[str, str]]) -> list[list[int]]:
+        groups = itertools.groupby(enumerate(ranks), lambda pair: own.get(pair[1]) or pair[0] // share)
+        return [[rank for _, rank in run] for _, run in groups]
+
+    if sum(run[0] in marks for run in runs(marks)) <= _LABELLED_BANDS:
+        return [(run, *marks.get(run[0], ("", ""))) for run in runs(marks)]
+    kinds = collections.Counter(kind for kind, _ in marks.values() if kind)
+    legend = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items()) + ", in the marked rows"
+    rows = []
+    for run in runs({} if first is None else {first: marks[first]}):
+        kind = next((marks[rank][0] for rank in run if rank in marks), "")
+        if first in run:
+            rows.append((run, *marks[run[0]]))
+        else:
+            rows.append((run, kind and f"some {kind}", legend if kind else ""))
+            legend = "" if kind else legend
+    return rows
 
 
 def _union(bits: dict[int, int], ranks: list[int]) -> int:
