@@ -104,6 +104,11 @@ def torchrun(ranks, *arguments, port=None):
     return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address, *arguments]
 
 
+def forked(ranks, *arguments):
+    """As `torchrun`, but quicker, for a test that isn't about the launcher."""
+    return [sys.executable, ROOT / "tests/programs/fork_ranks.py", ranks, free_port(), *arguments]
+
+
 def two_agents(first, second, program, ranks=2):
     """Run one job as two nodes on loopback, each agent with options of its own. Returns their stderr."""
     port = free_port()

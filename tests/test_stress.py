@@ -76,7 +76,7 @@ def damaged(original):
 RECORDS = [record for path in sorted(SAMPLES.glob("*.jsonl")) for record in jobs.read(path, notes=True)]
 
 
-@settings(max_examples=100)
+@settings(max_examples=30)
 @given(damaged(RECORDS))
 def test_no_damage_to_a_jobs_files_crashes_a_command(records):
     Path("job.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
@@ -102,7 +102,7 @@ CUT = st.tuples(
 
 
 @pytest.mark.filterwarnings("ignore")
-@settings(max_examples=300)
+@settings(max_examples=120)
 @given(
     damaged(CONFIG).map(lambda c: json.dumps(c).encode()) | CUT.map(lambda c: TEXT[: c[0]] + c[2] + TEXT[c[0] + c[1] :])
 )

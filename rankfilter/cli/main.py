@@ -43,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         )
         module.add_arguments(command)
     args = parser.parse_args(arguments)
-    if isinstance(sys.stdout, io.TextIOWrapper):
+    if args.name != "run" and isinstance(sys.stdout, io.TextIOWrapper):  # `run` leaves the output to its command.
         sys.stdout.reconfigure(errors="backslashreplace")
     status = 0
     try:

@@ -21,14 +21,14 @@ def counts(profiler):
 """
 
 
-def on_ranks(code, ranks=2, **options):
-    return jobs.run(*jobs.torchrun(ranks, jobs.script(START, code)), **options)
+def on_ranks(code, ranks=2, launcher=jobs.forked, **options):
+    return jobs.run(*launcher(ranks, jobs.script(START, code)), **options)
 
 
 @pytest.mark.torch
 @pytest.mark.parametrize("mode", ["hooks", "fallback"])
 def test_every_communication_function_is_seen_and_unchanged(mode):
-    result = jobs.run(*jobs.torchrun(4, jobs.ROOT / "tests/programs/collectives.py", *[mode] * (mode == "fallback")))
+    result = jobs.run(*jobs.forked(4, jobs.ROOT / "tests/programs/collectives.py", *[mode] * (mode == "fallback")))
     factors = {op: factor for line in result.stdout.splitlines() for op, factor in json.loads(line).items()}
     assert {op: round(factor, 6) for op, factor in factors.items() if factor} == {
         "all_reduce": 1.5,
@@ -134,7 +134,7 @@ def test_rank_that_exits_with_a_call_under_way_keeps_its_status(status):
         work = dist.all_reduce(torch.ones(1), async_op=True)
         work.wait() if rank else 1 / {1 - status}
     """
-    assert "terminate called" not in on_ranks(code, status=status).stderr
+    assert "terminate called" not in on_ranks(code, launcher=jobs.torchrun, status=status).stderr
 
 
 @pytest.mark.torch

@@ -17,7 +17,7 @@ def timings(*arguments):
 
 @pytest.mark.torch
 def test_late_rank_is_named_alone_and_a_balanced_job_names_no_one():
-    jobs.run(*jobs.torchrun(4, jobs.ROOT / "tests/programs/straggling.py", 0, 3, "none"))
+    jobs.run(*jobs.forked(4, jobs.ROOT / "tests/programs/straggling.py", 0, 3, "none"))
     for job in ("plain", "buckets", "buffers", "overlap", "subgroups"):
         assert timings(f"{job}-none")["stragglers"] == []
         for slow in (0, 3):

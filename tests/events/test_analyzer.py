@@ -243,7 +243,7 @@ def test_work_and_memory_do_not_grow_with_the_steps_behind():
     ids=["clean", "flipped bit", "one stale engine", "both stale"],
 )
 def test_example_on_real_ranks(flags, expected):
-    result = jobs.run(*jobs.torchrun(5, jobs.ROOT / "examples/replicas.py", *flags))
+    result = jobs.run(*(jobs.forked if flags else jobs.torchrun)(5, jobs.ROOT / "examples/replicas.py", *flags))
     assert [(rule, ranks) for rule, step, ranks in offline() if step <= 3] == expected
     assert {step for _, step, _ in offline()} - {4} == ({3} if expected else set())
     assert "--flip" not in flags or command("check", "logs", status=1)[0] in (jobs.ROOT / "docs/events.rst").read_text()

@@ -173,4 +173,4 @@ def test_checksum_of_wrapped_sharded_and_optimizer_state_needs_no_collective():
         assert "state.0.exp_avg" in checksum(optimizer) == checksum(optimizer.state_dict())
         dist.destroy_process_group()
     """
-    jobs.run(*jobs.torchrun(2, jobs.script(code)))
+    jobs.run(*jobs.forked(2, jobs.script(code)))

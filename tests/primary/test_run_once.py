@@ -225,7 +225,7 @@ def test_after_a_restart_on_two_nodes_no_rank_reads_the_last_launchs_answer():
 
 
 def test_example_evaluates_on_rank_0_and_all_stop_together():
-    result = jobs.run(*jobs.torchrun(3, jobs.ROOT / "examples/evaluate.py"))
+    result = jobs.run(*jobs.forked(3, jobs.ROOT / "examples/evaluate.py"))
     said = [jobs.messages(jobs.read(f"logs/default-{rank}.jsonl")) for rank in range(3)]
     assert said == [jobs.messages(result.stderr)] * 3
     final = json.loads(Path("out/final.json").read_text())

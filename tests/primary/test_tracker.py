@@ -111,7 +111,7 @@ def test_three_ranks_make_one_run_in_each_real_tracker():
         "MLFLOW_ALLOW_FILE_STORE": "true",
         "MLFLOW_TRACKING_URI": (Path.cwd() / "mlruns").as_uri(),
     }
-    jobs.run(*jobs.torchrun(3, jobs.script(code)), env=env)
+    jobs.run(*jobs.forked(3, jobs.script(code)), env=env)
     assert jobs.strict(jobs.python(read_back, env=env).stdout) == [[0, 1, 2, 3, 4]] * 3
 
 
