@@ -61,7 +61,7 @@ def test_python_runs_on_two_ranks(snippet):
     in_a_loop = f"for _ in range(1):\n{textwrap.indent(snippet, '    ')}"
     leave = "dist.is_initialized() and dist.destroy_process_group()"
     name = jobs.script(PRELUDE, TRACKERS * ("wandb" in snippet), join, in_a_loop, leave)
-    assert "Traceback" not in jobs.run(*jobs.forked(2, name), env={"HOME": Path.cwd()}).stderr
+    assert "Traceback" not in jobs.run(*jobs.forked(2, name), env={**jobs.TRACKERS_OFFLINE, "HOME": Path.cwd()}).stderr
 
 
 @pytest.mark.parametrize("snippet", snippets("sh"))

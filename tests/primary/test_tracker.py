@@ -107,6 +107,7 @@ def test_three_ranks_make_one_run_in_each_real_tracker():
         ]))
     """
     env = {
+        **jobs.TRACKERS_OFFLINE,
         "HOME": Path.cwd(),
         "MLFLOW_ALLOW_FILE_STORE": "true",
         "MLFLOW_TRACKING_URI": (Path.cwd() / "mlruns").as_uri(),
