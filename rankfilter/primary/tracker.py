@@ -12,6 +12,12 @@ from rankfilter.primary.choice import Rank, check_rank, is_primary, refuse_unkno
 
 T = TypeVar("T")
 
+# Any value that the stand-in made up would let this rank drift from the primary unnoticed.
+_REFUSAL = (
+    "this rank has no tracker, only rankfilter's stand-in, which can't be used as a number or a path; "
+    "take the value from your own config, or share it with rankfilter.run_once(lambda: ...)"
+)
+
 
 def tracker(factory: Callable[[], T], *, rank: Rank = 0, per: str = "job", roles: Collection[str] | None = None) -> T:
     """``factory()`` on the primary. Elsewhere, without calling it, a falsy stand-in on which any call does nothing.
@@ -84,31 +90,16 @@ class StandIn:
         except ValueError:  # A format for numbers.
             _refuse()
 
+    def __fspath__(self) -> NoReturn:
+        raise RuntimeError(_REFUSAL)  # `pathlib` and `os.path.join` would replace a TypeError with their own.
+
 
 def _refuse(*args: object) -> NoReturn:
-    """Any value that the stand-in made up would let this rank drift from the primary unnoticed."""
-    raise TypeError(
-        "this rank has no tracker, only rankfilter's stand-in, which can't be used as a number or a path; "
-        "take the value from your own config, or share it with rankfilter.run_once(lambda: ...)"
-    )
+    raise TypeError(_REFUSAL)
 
 
 _ARITHMETIC = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "divmod", "pow")
-_AS_A_VALUE = (
-    "int",
-    "float",
-    "complex",
-    "index",
-    "len",
-    "fspath",
-    "round",
-    "trunc",
-    "floor",
-    "ceil",
-    "neg",
-    "pos",
-    "abs",
-)
+_AS_A_VALUE = ("int", "float", "complex", "index", "len", "round", "trunc", "floor", "ceil", "neg", "pos", "abs")
 for _name in (*_AS_A_VALUE, "lt", "le", "gt", "ge", *_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC)):
     setattr(StandIn, f"__{_name}__", _refuse)
 
