@@ -21,7 +21,7 @@ from rankfilter.events.analyzer import check_offline
 from rankfilter.read.calls import Timings, is_profiled, timings
 from rankfilter.read.fold import fold, records_of
 from rankfilter.read.launches import Launch, Launches
-from rankfilter.read.sources import Source
+from rankfilter.read.sources import Source, ignore
 from rankfilter.read.verdict import judge
 from rankfilter.schema import EVENTS_LOGGER
 
@@ -66,14 +66,14 @@ def _gather(sources: list[Source], notes: output.Notes) -> dict[str, Any]:
     timed = next(filter(is_profiled, reversed(everything)), None)
     measured = timings(sources, launches, timed, notes) if timed else Timings([], [], False)
     # The fold has noted all that is passed over, and under the files' own names.
-    findings = check.lines(check_offline([source.path for source in sources], output.Notes())) if has_events else []
+    findings = check.lines(check_offline([source.path for source in sources], ignore)) if has_events else []
 
     def part(launch: Launch) -> dict[str, Any]:
         report, picture = why.report_of(launch, verdicts[launch]), pictures.get(launch)
         bands = picture.bands(verdicts[launch], measured.stragglers if launch is timed else []) if picture else None
-        about = {"verdict": report["verdict"], "about": why.about(report, len(everything))}
         return {
-            **about,
+            "verdict": report["verdict"],
+            "about": why.about(report, len(everything)),
             "sections": why.sections(report),
             "bands": bands,
             "ticks": picture and bands and picture.ticks(),

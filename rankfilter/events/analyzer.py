@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rankfilter.events.kinds import Entry, StepEnd, UnknownEvent, WeightChecksum
+from rankfilter.events.kinds import BUILT_IN, Entry, UnknownEvent
 from rankfilter.events.reading import Paths, Tail, entry_of, names_of
 from rankfilter.events.restarts import Restarts, lifecycle_of, survey
 from rankfilter.events.rules import RULES, Finding, Rule
@@ -17,8 +17,6 @@ from rankfilter.write.sink import warn
 
 WINDOW = 128  # Steps that are kept, and so the most by which a replica's file may lag.
 _RECENT = 300.0  # Seconds after its last event in which a job without end notes may still be running.
-
-_OURS = (StepEnd, WeightChecksum)
 
 Key = tuple[int, int]  # A period, and a step in it.
 
@@ -68,7 +66,8 @@ class Analyzer:
             stepless: list[Entry] = []
             # Side by side, by step and not by anybody's clock.
             for key, row, entry in heapq.merge(*(self._read(s, block) for s in sources), key=lambda item: item[0]):
-                self._last_time = max(self._last_time, row[0] or "0") if entry else self._last_time
+                if entry:
+                    self._last_time = max(self._last_time, row[0] or "0")
                 if entry and _step_of(entry) is None:
                     stepless.append(entry)
                     if len(stepless) >= 1000:
@@ -91,7 +90,7 @@ class Analyzer:
         for rows in Reader(source, self._note).batches(block):
             for row in rows:
                 if entry := entry_of(row):
-                    has_ours |= (is_ours := isinstance(entry.event, _OURS))
+                    has_ours |= (is_ours := isinstance(entry.event, BUILT_IN))
                     step = own if (own := _step_of(entry)) is not None and is_ours == has_ours else step
                 if entry or lifecycle_of(row).get("lifecycle") == "end":
                     yield (self._restarts.period(row[0], row[4]), step), row, entry
@@ -105,7 +104,7 @@ class Analyzer:
             return
         if index not in self._periods:
             self._periods[index] = self._periods[max(self._periods)].following() if self._periods else Period()
-        key, period, is_ours = (index, number), self._periods[index], isinstance(entry.event, _OURS)
+        key, period, is_ours = (index, number), self._periods[index], isinstance(entry.event, BUILT_IN)
         writer, is_late = period.writers.setdefault(who, Writer()), period.floor is not None and number <= period.floor
         if is_ours:
             if is_late and not writer.is_late:
@@ -118,7 +117,10 @@ class Analyzer:
         if not any(entry.timestamp == other.timestamp and entry == other for other in gathered.entries):
             gathered.add(entry, writer, (origin.node, origin.pid))  # Unless it was read twice, as from a copy.
         self._unsettled.setdefault(key, None)
-        self._only_users.pop(key, None) if gathered.has_ours else self._only_users.setdefault(key)
+        if gathered.has_ours:
+            self._only_users.pop(key, None)
+        else:
+            self._only_users.setdefault(key)
         if len(self._only_users) > WINDOW:
             self._forget(next(iter(self._only_users)))
         if len(self._steps) - len(self._only_users) > WINDOW:

@@ -10,7 +10,7 @@ import math
 import sys
 from typing import Any
 
-from rankfilter.events.kinds import Event, StepEnd, WeightChecksum
+from rankfilter.events.kinds import BUILT_IN, Event
 from rankfilter.schema import EVENTS_LOGGER
 from rankfilter.write.direct import to_files, to_the_rest
 from rankfilter.write.sink import own_record, warn
@@ -32,7 +32,7 @@ def emit(event: Event) -> None:
     fields = data.items() if isinstance(data, dict) else ()
     message = " ".join([name, *(f"{key}={value}" for key, value in fields if isinstance(value, int | float | str))])
     record = own_record(logging.INFO, message[:_SHORT], EVENTS_LOGGER, event=name, event_data=data)
-    for base in (StepEnd, WeightChecksum):
+    for base in BUILT_IN:
         if isinstance(event, base) and type(event) is not base:
             record.event_base = base.__name__  # So that it is checked where its own class isn't imported.
     caller = sys._getframe(1)

@@ -76,6 +76,9 @@ class WeightChecksum(Event):
             raise ValueError("checksums: expected a hash for each name, as `checksum(model)` gives")
 
 
+BUILT_IN = (StepEnd, WeightChecksum)  # Those that the rules judge.
+
+
 class Entry(NamedTuple):
     """An event as it was read back."""
 

@@ -14,7 +14,7 @@ from typing import Any
 from rankfilter.read.align import by_time
 from rankfilter.read.reader import Reader
 from rankfilter.read.records import Origin, Row, seconds
-from rankfilter.read.sources import Source
+from rankfilter.read.sources import Source, ignore
 from rankfilter.schema import OWN_LOGGER
 
 _TRAINER = re.compile(rb'"source\\?": ?\\?"trainer|"StepEnd')
@@ -67,22 +67,19 @@ class Restarts:
         period = bisect.bisect(self._times, time)
         if origin.rank is None or not (position := bisect.bisect(starts, time, key=lambda start: start[0])):
             return period
-        period = max(period, starts[position - 1][1])
         if position < len(starts):
-            period = min(
-                period,
-                max(starts[position][1] - ((origin.role, origin.rank) in self._trainers), starts[position - 1][1]),
-            )
-        return period
+            following = starts[position][1]  # A trainer's next start began that period; an engine's only fell into it.
+            period = min(period, following - 1 if (origin.role, origin.rank) in self._trainers else following)
+        return max(period, starts[position - 1][1])
 
 
 def survey(sources: list[Source]) -> tuple[list[tuple[str, Origin]], set[Origin]]:
     """What `Restarts.add` takes. Whoever shares a file with a trainer counts as one."""
     starts, trainers = [], set()
-    for source in sources:  # What is passed over is said when the files are read in full.
-        rows = [row for rows in Reader(source, len).batches(1 << 20, skim=True, errors=False) for row in _few(rows)]
+    for source in sources:
+        rows = [row for rows in Reader(source, ignore).batches(1 << 20, skim=True, errors=False) for row in _few(rows)]
         starts += [(row[0], row[4]) for row in rows if lifecycle_of(row).get("lifecycle") == "start"]
-        if any(map(_TRAINER.search, source.blocks(1 << 20, len))):
+        if any(map(_TRAINER.search, source.blocks(1 << 20, ignore))):
             trainers |= {row[4] for row in rows}
     return starts, trainers
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rankfilter.events.kinds import Entry, StepEnd, WeightChecksum
+from rankfilter.events.kinds import BUILT_IN, Entry, StepEnd, WeightChecksum
 
 
 class Replica(NamedTuple):
@@ -85,7 +85,7 @@ class Gathered:
 
     def add(self, entry: Entry, writer: Writer, process: object) -> None:
         event, period = entry.event, self.period
-        if isinstance(event, StepEnd | WeightChecksum):
+        if isinstance(event, BUILT_IN):
             self.has_ours, period.last = True, max(self.number, self.number if period.last is None else period.last)
         if isinstance(event, StepEnd):
             cells = self._outcomes.setdefault(event.attempt, {})

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from rankfilter.read.prefixes import AMBIGUOUS, peel, without_bars, without_colours, without_seams
 from rankfilter.read.records import Origin, TooDeep, parse_object, parse_time
-from rankfilter.read.sources import MAX_LINE_BYTES, Source
+from rankfilter.read.sources import MAX_LINE_BYTES, Source, ignore
 
 _SAMPLE_LINES = 5_000
 _SEVERAL = -1  # In place of a first rank, where several nodes write without a label.
@@ -50,7 +50,7 @@ class Lines:
         """Decide what the ambiguous prefixes are in this file, and where each node's ranks begin."""
         self._disabled: set[str] = set()
         sample = []
-        for block in source.blocks(1 << 18, _ignore):
+        for block in source.blocks(1 << 18, ignore):
             sample += [pair[:2] for raw in block.split(b"\n") for pair in self._peeled(raw) if pair[0] or pair[1]]
             if len(sample) > _SAMPLE_LINES:
                 break
@@ -64,7 +64,7 @@ class Lines:
         self._nodes: set[str] = set()
         self._per_node, self._tasks_are_nodes = 1, False
         self._pieces.clear()
-        for block in source.blocks(1 << 20, _ignore):
+        for block in source.blocks(1 << 20, ignore):
             if re.search(rb"\]:|torch[/.]distributed|local_rank: ", block):
                 for raw in block.split(b"\n"):
                     for text, said, _ in self._peeled(raw):
@@ -179,10 +179,6 @@ def _are_labels(name: str, key: str, sample: list[tuple[str, dict[str, str]]]) -
     numbers, texts = list(map(int, labels)), {sample[place][0] for place in places}
     is_a_list = numbers == sorted(set(numbers)) and len(texts) == len(places)
     return not is_a_list or any("," in said.get("by", "") for _, said in sample)
-
-
-def _ignore(note: str) -> None:
-    """The survey leaves it to the reading to say what is passed over."""
 
 
 def _node_of(said: dict[str, str]) -> str:

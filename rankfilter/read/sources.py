@@ -23,6 +23,10 @@ _OTHER_FILES = (STACKS_SUFFIX, ".yaml", ".yml", ".toml", ".py", ".sh", ".html", 
 Note = Callable[[str], object]  # Tells the user about something that was passed over.
 
 
+def ignore(note: str) -> None:
+    """The `Note` for a pass over files that another pass reads in full."""
+
+
 @dataclass(frozen=True)
 class Source:
     """A file as it was when we began: a job that is still running gives the same on every pass."""

@@ -60,16 +60,19 @@ class Sink(logging.Handler):
             self._lose(1)
             self._report(error)
         else:
-            if self._lost and (lost := self._lose(None)):
+            if self._lost and (lost := self._take_lost()):
                 text = f"writing resumed; {lost} records could not be written"
-                self._note(logging.WARNING, text, lost=lost) or self._lose(lost)
+                if not self._note(logging.WARNING, text, lost=lost):
+                    self._lose(lost)
 
-    def _lose(self, more: int | None) -> int:
-        """Add to the count of lost records, or with None take it away. Returns what it was."""
+    def _lose(self, count: int) -> None:
         with self.lock:
-            lost, self._lost = self._lost, 0 if more is None else self._lost + more
-        if more:
-            _count_at_childs_exit()
+            self._lost += count
+        _count_at_childs_exit()
+
+    def _take_lost(self) -> int:
+        with self.lock:
+            lost, self._lost = self._lost, 0
         return lost
 
     def _note(self, level: int, message: str, **fields: Any) -> bool:
@@ -110,9 +113,10 @@ class Sink(logging.Handler):
 def _count_at_exit() -> None:
     """Where writing never resumed, this is the last chance to say how much is missing."""
     for sink in list(_sinks):
-        if getattr(sink, "all_ranks", False) and (lost := sink._lose(None)):  # What a console lost is in the files.
+        if getattr(sink, "all_ranks", False) and (lost := sink._take_lost()):  # What a console lost is in the files.
             text = f"{lost} records could not be written to {sink._destination()}"
-            sink._note(logging.WARNING, text, lost=lost) or warn(text)
+            if not sink._note(logging.WARNING, text, lost=lost):
+                warn(text)
 
 
 @functools.cache

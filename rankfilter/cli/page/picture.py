@@ -113,8 +113,9 @@ def _rows(ranks: list[int], marks: dict[int, tuple[str, str]], first: int | None
         groups = itertools.groupby(enumerate(ranks), lambda pair: own.get(pair[1]) or pair[0] // share)
         return [[rank for _, rank in run] for _, run in groups]
 
-    if sum(run[0] in marks for run in runs(marks)) <= _LABELLED_BANDS:
-        return [(run, *marks.get(run[0], ("", ""))) for run in runs(marks)]
+    apart = runs(marks)
+    if sum(run[0] in marks for run in apart) <= _LABELLED_BANDS:
+        return [(run, *marks.get(run[0], ("", ""))) for run in apart]
     kinds = collections.Counter(kind for kind, _ in marks.values() if kind)
     legend = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items()) + ", in the marked rows"
     rows = []
