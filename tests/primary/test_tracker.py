@@ -59,6 +59,7 @@ def test_spawned_worker_that_imports_the_script_builds_no_second_tracker():
     "use",
     [
         *(int, float, round, abs, range, len, "{:.3f}".format),
+        os.path.exists,  # It tries for a file descriptor first.
         *(lambda x: x * 2, lambda x: 1 - x, lambda x: x / "ckpt", lambda x: x < 1, lambda x: numpy.float32(2) * x),
     ],
 )
@@ -67,11 +68,9 @@ def test_use_as_a_number_gets_a_clear_error(run, use):
         use(run.config.lr)
 
 
-@pytest.mark.parametrize(
-    "use", [open, Path, os.makedirs, os.path.exists, lambda x: os.path.join("out", x), lambda x: Path("out") / x]
-)
+@pytest.mark.parametrize("use", [open, Path, os.makedirs, lambda x: os.path.join("out", x), lambda x: Path("out") / x])
 def test_use_as_a_path_gets_a_clear_error_that_no_library_replaces(run, use):
-    with pytest.raises((RuntimeError, TypeError), match="can't be used as a number or a path"):
+    with pytest.raises(RuntimeError, match="can't be used as a number or a path"):
         use(run.dir)
 
 
