@@ -33,7 +33,7 @@ def train(model, step, group, flip):
                 for weight in model.parameters():
                     weight -= 0.1 * weight.grad
             if (step, rank) == (3, flip):
-                model.module.bias.data.view(torch.int32)[0] ^= 1
+                model.module.bias.data.view(torch.int32)[0] ^= 1 << 16  # An update may round the lowest away.
         events.emit(events.WeightChecksum(step, events.checksum(model), attempt=attempt))
         if rank == 0:
             outcomes = {cell: "error" if cell in failed else "retry" if failed else "ok" for cell in TRAINERS}
@@ -50,6 +50,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
 
     dist.init_process_group("gloo")
+    torch.manual_seed(dist.get_rank())
     rank, group, network = dist.get_rank(), dist.new_group(TRAINERS), nn.Linear(4, 2)
     rankfilter.configure(log_dir="logs", role="trainer" if rank in TRAINERS else "engine")
     model = nn.parallel.DistributedDataParallel(network, process_group=group) if rank in TRAINERS else network
