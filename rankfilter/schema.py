@@ -16,6 +16,13 @@ CLASH_PREFIX = "extra_"
 
 # In place of a rank file's own suffix, for the file of its Python stacks.
 STACKS_SUFFIX = ".stacks"
+# After a rank file's name, for what its processes last answered to `rankfilter stacks`.
+ANSWERS_SUFFIX = ".live.stacks"
+# A process that is ready to answer has a file of this name in memory. Its first line says who the process is.
+ANSWER_FILE = "rankfilter-stacks"
+# Above SIGRTMIN. Python answers the first signal when it next runs. The second is answered from C, at once.
+ASK_PYTHON, ASK_C = 17, 18
+END_OF_ANSWER = b"\0"
 
 # rankfilter's own records come from this logger name.
 OWN_LOGGER = "rankfilter"
@@ -23,6 +30,10 @@ OWN_LOGGER = "rankfilter"
 COMMS_LOGGER = "rankfilter.comms"
 # That of typed events, which have the fields `event` and `event_data`.
 EVENTS_LOGGER = "rankfilter.events"
+# That of `run_once`, which notes a long wait.
+RUN_ONCE_LOGGER = "rankfilter.run_once"
+# Under `run --stdio`, of what was written to descriptor 1, to descriptor 2, and to both where they were one stream.
+STDOUT_LOGGER, STDERR_LOGGER, STDIO_LOGGER = STDIO_LOGGERS = ("stdio.stdout", "stdio.stderr", "stdio")
 
 
 @dataclass(frozen=True)

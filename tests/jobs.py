@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -92,6 +93,15 @@ def python(*parts, **options):
 def under_run(*parts, flags=(), **options):
     """Run a script under `rankfilter run`."""
     return run(*RANKFILTER, "run", *flags, "--", sys.executable, script(*parts), **options)
+
+
+def wait_for(condition, seconds=90):
+    """What `condition` gives, once that is true."""
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it did not come to pass in time"
+        time.sleep(0.05)
+    return found
 
 
 def free_port():

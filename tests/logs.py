@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import io
 import json
+import time
 from pathlib import Path
 
 from rankfilter.cli.main import main
@@ -61,6 +62,15 @@ def said(*arguments):
 
 def launches(*paths):
     return jobs.strict(command("why", "--json", *paths or ["logs"], status=None)[0])["launches"]
+
+
+def ago(seconds):
+    """For `Rank(at=...)`, so that its lines are recent."""
+    return time.time() - START - seconds
+
+
+def status(*paths):
+    return jobs.strict(command("status", "--json", *paths or ["logs"], status=None)[0])
 
 
 def verdicts(*paths):

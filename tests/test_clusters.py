@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import jobs
-from logs import launches
+from logs import launches, status
 
 pytestmark = pytest.mark.cluster
 
@@ -134,3 +134,31 @@ def test_why_reads_what_mpirun_says_of_a_crash(launcher):
     [launch] = launches("out")
     culprits = [2] if launcher is OPEN_MPI else []  # MPICH names no rank.
     assert (launch["verdict"], launch["cause"], launch["culprits"]) == ("vanished", "crash", culprits)
+
+
+@needs_slurm
+def test_stacks_are_collected_from_both_nodes_and_shown_anywhere():
+    program = jobs.script("""
+        import logging, os, time
+        def load():
+            while not os.path.exists("go"): time.sleep(0.05)
+        def train():
+            while not os.path.exists("go"): time.sleep(0.05)
+        logging.info("step 1"), print("printed")
+        load() if os.environ["SLURM_PROCID"] == "3" else train()
+    """)
+    # Both nodes are this machine, so each task gives itself its node's host name.
+    on_its_node = ["unshare", "--uts", "sh", "-c", 'hostname $SLURMD_NODENAME; exec "$@"', "sh", *jobs.RANKFILTER]
+    command = shlex.join([*SRUN, "--ntasks-per-node=2", *on_its_node, "run", "--stdio", "--", sys.executable, program])
+    number = jobs.run("sbatch", "--parsable", "--nodes=2", "--ntasks=4", "--wrap", command, env=SLURM).stdout.strip()
+    try:
+        wait_for(lambda: sum("printed" in path.read_text() for path in Path().glob("logs/*.jsonl")) == 4)
+        overlap = ["srun", "--overlap", f"--jobid={number}", "--nodes=2", "--ntasks=2", "--ntasks-per-node=1"]
+        answers = jobs.records(jobs.run(*overlap, *on_its_node, "stacks", "--json", "logs", env=SLURM).stdout)
+        assert sorted(answer["unreached"] for answer in answers) == [[0, 1], [2, 3]]
+        assert [row["place"].split()[-1] for row in status()["ranks"]] == ["train", "train", "train", "load"]
+        Path("go").touch()
+        wait_for(lambda: "JobState=COMPLETED" in jobs.run("scontrol", "show", "job", number, env=SLURM).stdout)
+        assert Path(f"slurm-{number}.out").read_text().count("printed") == 1
+    finally:
+        jobs.run("scancel", number, env=SLURM, status=None)

@@ -73,7 +73,8 @@ def test_command_runs(snippet):
         shutil.copy(jobs.ROOT / "tests/samples/format-1-comms-and-events.jsonl", "logs")
     small = re.sub(r"(-n|-per-node) \d+", r"\1 2", snippet)
     small = small.replace("torchrun", f"torchrun --master-addr 127.0.0.1 --master-port {jobs.free_port()}")
-    result = jobs.run("sh", "-c", small, env={**ENV, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"})
+    env = {**ENV, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    result = jobs.run("sh", "-c", small, env=env)
     assert result.stderr.count("INFO job: hello" if "--format text" in snippet else '"message":"hello"') == (
         "train.py" in snippet
     )

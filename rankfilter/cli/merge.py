@@ -4,28 +4,34 @@ Lines that differ only in numbers fold, and show how they differ.
 
 examples:
   rankfilter merge logs/
-  rankfilter merge --level warning --rank 0-3 slurm-1234.out
+  rankfilter merge --follow --tail 20 logs/
+  rankfilter merge --since 10m --level warning --rank 0-3 slurm-1234.out
 """
 
 import argparse
-import datetime
 import gc
-import logging
-import re
+import itertools
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Iterator
 from typing import Any
 
 import orjson
 
-from rankfilter.cli import output
-from rankfilter.identity.ranks import parse_ranks
+from rankfilter.cli import output, selection
+from rankfilter.cli.selection import Selection
 from rankfilter.read.comms.calls import is_profiled
+from rankfilter.read.input.files import Note, Source, opened
+from rankfilter.read.input.follow import Follower, has_logs, is_pipe
+from rankfilter.read.launches.growing import GrowingLaunches
 from rankfilter.read.launches.launches import Launches
 from rankfilter.read.launches.process import Launch
+from rankfilter.read.merge import ends
 from rankfilter.read.merge.fold import Event, fold
+from rankfilter.read.merge.live import WAIT, LiveFold
 from rankfilter.read.merge.summary import as_object, summary
-from rankfilter.read.record import Record, level_number, parse_time
+from rankfilter.read.parse.seek import last_time_in
+from rankfilter.read.record import seconds
 
 _STYLES = {"DEBUG": "dim", "WARNING": "yellow", "ERROR": "red", "CRITICAL": "bold red"}
 
@@ -34,93 +40,81 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     output.add_paths(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object per event, with every value")
     parser.add_argument("--exact", action="store_true", help="fold equal text only")
-    parser.add_argument("--rank", metavar="R", help="only these ranks: 3, 0-3,8 or last")
-    parser.add_argument("--role", metavar="R", action="append", help="only this role; may be repeated")
-    parser.add_argument("--level", metavar="L", help="only this level and above; a line without one counts as INFO")
-    parser.add_argument(
-        "--logger", metavar="N", action="append", help="only this logger and its children; may be repeated"
-    )
-    parser.add_argument(
-        "--since", metavar="T", help="from this time on, as 2026-01-05T09:30; UTC unless it has an offset"
-    )
-    parser.add_argument("--until", metavar="T", help="up to this time")
-    parser.add_argument("--grep", metavar="RE", help="only events with a match in a message, an exception or a field")
+    parser.add_argument("-f", "--follow", action="store_true", help="go on as the files grow, until Ctrl-C")
+    selection.add_arguments(parser)
 
 
 def main(args: argparse.Namespace) -> int:
-    wanted_record, wanted_event = _record_test(args), _event_test(args)
-    gc.disable()  # Reading makes millions of objects and no cycles; looking for those takes a third of the time.
-    try:
-        with output.reading(args, passes=2, bar=not sys.stdout.isatty()) as (sources, note):
-            launches = Launches(sources, note, for_verdicts=False)
-            if any(map(is_profiled, launches.all)):
-                note("the timings of collectives are left out; `rankfilter comms` shows them")
-            write = _write_json if args.json else _TextWriter(launches).write
-            for events in fold(sources, launches, args.exact, wanted_record, note):
-                write(list(filter(wanted_event, events)) if wanted_event else events)
-    finally:
-        gc.enable()
+    merge = _Merge(args)
+    if args.follow:
+        merge.follow(output.notes_at_once(args))
+        return 0
+    with output.reading(args, passes=2, bar=not sys.stdout.isatty()) as (sources, note):
+        for events in merge.events_so_far(sources, note):
+            merge.write(events)
     return 0
 
 
-def _record_test(args: argparse.Namespace) -> Callable[[Record, Launch], bool] | None:
-    ranks = None if args.rank is None else parse_ranks(args.rank, "--rank")
-    least = 0
-    if args.level is not None:
-        named = int(args.level) if args.level.isdecimal() else logging.getLevelName(args.level.upper())
-        if not isinstance(named, int):
-            raise ValueError(
-                f"--level: cannot read {args.level!r}; use DEBUG, INFO, WARNING, ERROR, CRITICAL or a number"
-            )
-        least = named
-    loggers = tuple(f"{name}." for name in args.logger or ())
-    sizes: dict[Launch, int] = {}
+class _Merge:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args, self._selection, self._text = args, Selection(args), _TextWriter()
+        self._launches = Launches([], print)
 
-    def wanted(record: Record, launch: Launch) -> bool:
-        origin = record.origin
-        if ranks is not None:
-            size = sizes.get(launch) or sizes.setdefault(launch, launch.world_size or max(launch.ranks, default=0) + 1)
-            if not ranks.holds((origin.rank, size, False)):
-                return False
-        return (
-            level_number(record.level) >= least
-            and (not args.role or (origin.role or "default") in args.role)
-            and (not loggers or f"{record.logger}.".startswith(loggers))
-        )
+    def write(self, events: list[Event]) -> None:
+        if self._args.json:
+            _write_json(events)
+        else:
+            self._text.write(events, self._launches)
 
-    return wanted if ranks is not None or least or args.role or loggers else None
+    def events_so_far(self, sources: list[Source], note: Note) -> Iterator[list[Event]]:
+        chosen = self._selection
+        chosen.settle_times(max(map(last_time_in, sources), default="") if chosen.needs_the_end else "")
+        if chosen.since and not self._args.exact:  # That counts each text's occurrences from the start.
+            sources = ends.parts_since(sources, chosen.since)
+        elif chosen.steps and not self._args.exact:
+            sources = ends.parts_from_step(sources, chosen.steps.start)
+        gc.disable()  # Reading makes millions of objects and no cycles; looking for those takes a third of the time.
+        try:
+            if chosen.tail is None:
+                yield from self._fold(sources, note)
+            else:
+                yield ends.last_events(sources, chosen.tail, lambda parts: self._each(parts, note))
+        finally:
+            gc.enable()
 
+    def _each(self, sources: list[Source], note: Note) -> Iterator[Event]:
+        return itertools.chain.from_iterable(self._fold(sources, note))
 
-def _event_test(args: argparse.Namespace) -> Callable[[Event], bool] | None:
-    """These apply after folding: taking single lines away first would put the ranks out of step."""
-    since, until = _time("--since", args.since), _time("--until", args.until)
-    try:
-        pattern = None if args.grep is None else re.compile(args.grep)
-    except re.error as error:
-        raise ValueError(f"--grep: {args.grep!r} is not a regular expression: {error}") from None
+    def _fold(self, sources: list[Source], note: Note) -> Iterator[list[Event]]:
+        self._launches = launches = Launches(sources, note, for_verdicts=False)
+        if any(map(is_profiled, launches.all)):
+            note("the timings of collectives are left out; `rankfilter comms` shows them")
+        self._selection.forget_steps()
+        return map(self._selection.of, fold(sources, launches, self._args.exact, self._selection.before_folding, note))
 
-    def wanted(event: Event) -> bool:
-        if (since and max(record.time for record in event.records) < since) or (
-            until and (event.time > until or not event.time)
-        ):
-            return False
-        texts = (
-            text
-            for record in event.records
-            for text in (record.message, *(f"{name}={value}" for name, value in record.fields))
-        )
-        return pattern is None or any(map(pattern.search, texts))
-
-    return wanted if since or until or pattern else None
-
-
-def _time(flag: str, text: str | None) -> str | None:
-    time = None if text is None else parse_time(text, datetime.timezone.utc)
-    if text is not None and time is None:
-        raise ValueError(
-            f"{flag}: cannot read {text!r}; use a time like 2026-01-05T09:30:00, with or without an offset"
-        )
-    return time
+    def follow(self, note: Note) -> None:
+        follower, files = Follower(self._args.paths, note), []
+        for path in self._args.paths:
+            if not is_pipe(path) and has_logs(path):
+                files.append(path)
+            elif not is_pipe(path):
+                note(f"{path}: there are no logs yet; waiting for them")
+        with opened(files, note, may_be_none=True) as sources:
+            sources = [source.whole_lines() for source in sources]
+            follower.pass_over(sources)
+            now, fresh = time.time(), []
+            for events in self.events_so_far(sources, note):  # The newest may still wait for some of their ranks.
+                fresh += [event for event in events if abs(now - seconds(event.time)) < WAIT]
+                self.write([event for event in events if abs(now - seconds(event.time)) >= WAIT])
+        launches = GrowingLaunches(self._launches)
+        live = LiveFold(follower, launches, self._args.exact, self._selection.before_folding, note)
+        live.add([record for event in fresh for record in event.records])
+        sys.stdout.flush()
+        for events in live.batches():
+            self.write(self._selection.of(events))
+            sys.stdout.flush()
+            if output.has_no_reader():
+                return
 
 
 def _write_json(events: list[Event]) -> None:
@@ -130,9 +124,9 @@ def _write_json(events: list[Event]) -> None:
 
 
 class _TextWriter:
-    def __init__(self, launches: Launches) -> None:
-        self._several = len(launches.all) > 1
-        self._roles = any(p.origin.role not in (None, "default") for x in launches.all for p in x.processes())
+    def __init__(self) -> None:
+        self._launches: Launches | None = None
+        self._has_several = self._has_roles = False
         self._place: tuple[Launch | None, str] = (None, "")
         self._styles: dict[str, Any] = {}
         if output.wants_colour():
@@ -140,16 +134,27 @@ class _TextWriter:
 
             self._styles = {level: Style.parse(style) for level, style in _STYLES.items()}
 
-    def write(self, events: list[Event]) -> None:
+    def write(self, events: list[Event], launches: Launches) -> None:
+        """`launches` are those that the files had at first."""
+        if launches is not self._launches:
+            self._launches, self._has_several = launches, len(launches.all) > 1
+            roles = {process.origin.role for launch in launches.all for process in launch.processes()}
+            self._has_roles = bool(roles - {None, "default"})
         for event in events:
-            time, launch, first = event.time, event.launch, event.records[0]
-            if self._place != (launch, time[:10]):
-                self._place = (launch, time[:10])
-                if title := [f"launch {launch.number}"] * self._several + [f"{time[:10]} UTC"] * bool(time):
-                    print(f"--- {', '.join(title)}")
-            level, logger, origin = first.level, first.logger, first.origin
+            time, first = event.time, event.records[0]
+            self._write_title(event)
+            level, logger, role = first.level, first.logger, first.origin.role or "default"
             ranks, text = summary(event)
-            role = f"{origin.role or 'default'} " if self._roles else ""
-            parts = [time[11:23], f"[{role}{ranks}]", level, logger and f"{logger}:", text]
+            who = f"[{role} {ranks}]" if self._has_roles or role != "default" else f"[{ranks}]"
+            parts = [time[11:23], who, "(late)" if event.is_late else "", level, logger and f"{logger}:", text]
             line = output.as_text(" ".join(filter(None, parts)))
-            print(self._styles[level].render(line) if level in self._styles else line)
+            style = self._styles.get(level) or (event.is_late and self._styles.get("DEBUG"))
+            print(style.render(line) if style else line)
+
+    def _write_title(self, event: Event) -> None:
+        launch, day = event.launch, event.time[:10]
+        if self._place != (launch, day):
+            self._place = (launch, day)
+            title = [f"launch {launch.number}"] if self._has_several or launch.number > 1 else []
+            if title := [*title, f"{day} UTC"] if day else title:
+                print(f"--- {', '.join(title)}")

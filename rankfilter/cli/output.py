@@ -1,11 +1,13 @@
 """What the reading commands share on the way out: notes, a progress bar, and text that stays text."""
 
 import argparse
+import functools
 import os
 import re
+import select
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from rankfilter.read.input.files import Source, opened
@@ -39,11 +41,29 @@ def wants_colour() -> bool:
     return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
+def has_no_reader() -> bool:
+    """Whether stdout is a pipe whose other end is closed, as after `| head`. A write would show it only later."""
+    if not hasattr(select, "poll"):
+        return False
+    poll = select.poll()
+    poll.register(1, select.POLLERR)
+    return bool(poll.poll(0))
+
+
 class Notes(dict[str, None]):
     """Called with a note on the input. It keeps the first few, each once."""
 
     def __call__(self, text: str) -> None:
         self[text if len(self) < _MAX_NOTES or text in self else "and more of the kind"] = None
+
+
+def _say(args: argparse.Namespace, note: str) -> None:
+    print(f"rankfilter {args.name}: {as_text(note)}", file=sys.stderr, flush=True)
+
+
+def notes_at_once(args: argparse.Namespace) -> Callable[[str], object]:
+    """For a command that runs for days. A note isn't repeated while it is among the recent ones."""
+    return functools.lru_cache(maxsize=4096)(functools.partial(_say, args))
 
 
 @contextmanager
@@ -53,8 +73,10 @@ def notes(args: argparse.Namespace) -> Iterator[Notes]:
     try:
         yield texts
     finally:
+        with suppress(OSError):  # `main` meets it again.
+            sys.stdout.flush()
         for text in texts:
-            print(f"rankfilter {args.name}: {as_text(text)}", file=sys.stderr)
+            _say(args, text)
 
 
 @contextmanager

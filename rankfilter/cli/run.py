@@ -33,6 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--quiet-level", metavar="L", help="what the other ranks still say (default: ERROR)")
     parser.add_argument("--prints", action="store_true", help="turn printed lines into records too")
+    parser.add_argument(
+        "--stdio",
+        action="store_true",
+        help="keep all that a rank writes to stdout and stderr, from C++ too, in its file",
+    )
     parser.add_argument("--comms", action="store_true", help="time every collective, for `rankfilter comms`")
     parser.add_argument(
         "--stall-after",
@@ -52,6 +57,8 @@ def main(args: argparse.Namespace) -> int:
             raise ValueError(f"--{flag.replace('_', '-')}: it is empty; is a shell variable not set?")
     if args.stall_after is not None and not (args.comms and args.stall_after > 0):
         raise ValueError(f"--stall-after: it needs --comms and a number of seconds above 0, got {args.stall_after}")
+    if args.stdio and sys.platform != "linux":
+        raise ValueError("--stdio: it works on Linux only")
     if args.level:
         parse_level("--level", args.level)
     if args.quiet_level:
@@ -69,7 +76,7 @@ def main(args: argparse.Namespace) -> int:
     os.environ.update({name: value for name, value in given.items() if value})
     if args.config:
         checked_config(args.config)
-    flags = {name: getattr(args, name) for name in ("level", "format", "quiet_level", "prints")}
+    flags = {name: getattr(args, name) for name in ("level", "format", "quiet_level", "prints", "stdio")}
     stall_after = (args.stall_after or 300) if args.comms else None
     os.environ.update(boot.environment(config=args.config and os.path.abspath(args.config), comms=stall_after, **flags))
     try:

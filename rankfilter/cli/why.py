@@ -19,16 +19,19 @@ import orjson
 from rankfilter.cli import output
 from rankfilter.cli.wording.advice import advice_of
 from rankfilter.cli.wording.evidence import line_of
+from rankfilter.cli.wording.standing import ASK_FOR_STACKS, note_line, place_of, sentences_of
 from rankfilter.cli.wording.summary import summary_of
 from rankfilter.identity.ranks import as_ranges
 from rankfilter.read.launches.launches import Launches
 from rankfilter.read.merge.numbers import masked
+from rankfilter.read.status.standing import standing_of
 from rankfilter.read.why.gather import jobs_of
 from rankfilter.read.why.job import Job, Rank
+from rankfilter.read.why.notes import JobNote, notes_of
 from rankfilter.read.why.rules import judge
-from rankfilter.read.why.verdict import Verdict, numbers_of
+from rankfilter.read.why.verdict import Reason, Verdict, numbers_of
 
-_WIDTH, _TRACE_LINES, _NODES, _PLACES, _PROOFS_SHOWN, _PROOFS = 160, 8, 4, 5, 3, 10
+_WIDTH, _TRACE_LINES, _NODES, _PLACES, _PROOFS_SHOWN, _PROOFS, _NOTES = 160, 8, 4, 5, 3, 10, 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,7 +64,9 @@ def report_of(job: Job, verdict: Verdict) -> dict[str, Any]:
         *({"role": r.state.origin.role or "default", "rank": r.number, "node": r.host} for r in verdict.culprits),
         *({"role": None, "rank": None, "node": node} for node in verdict.failed_nodes),
     ]
-    return {
+    notes = notes_of(job)
+    shows_places = verdict.verdict in ("unknown", "stalled") or any(rank.answered_frames for rank in job.ranks)
+    report = {
         "launch": job.launch.number,
         "started": job.launch.start or None,
         "verdict": verdict.verdict,
@@ -78,10 +83,31 @@ def report_of(job: Job, verdict: Verdict) -> dict[str, Any]:
         "last_lines": [_last_line(r.time, r.level, r.message) for r in first.state.lines] if first else [],
         "nodes": _nodes(verdict.culprits),
         "silent": _nodes(verdict.silent),
-        "places": _places(job) if verdict.verdict in ("unknown", "stalled") else [],
+        "places": _places(job) if shows_places else [],
         "evidence": list(map(line_of, verdict.findings)),
         "proof": [{**p._asdict(), "file": _printable(p.file)} for p in list(dict.fromkeys(proofs))[:_PROOFS]],
+        "notes": list(map(note_object, notes)),
+        "behind": [],
     }
+    return report | (_while_running(job) if verdict.findings[0].reason in (Reason.RUNNING, Reason.NO_END_YET) else {})
+
+
+def _while_running(job: Job) -> dict[str, Any]:
+    """What `status` would say, if that is more than that the job runs."""
+    standing = standing_of(job, time.time())
+    if not (standing.is_alarming or standing.waiting):
+        return {}
+    said = sentences_of(standing)
+    advice = "Look at what those ranks were doing. " + ASK_FOR_STACKS
+    if standing.has_stopped and not any(rank.state.is_alive for rank in job.ranks):
+        advice = "The job may hang, or may have been killed whole. The scheduler knows which. " + ASK_FOR_STACKS
+    found = {"summary": " ".join(said), "behind": numbers_of(standing.behind), "silent": _nodes(standing.silent)}
+    return found | ({"advice": advice} if standing.is_alarming else {})
+
+
+def note_object(note: JobNote) -> dict[str, Any]:
+    values = {"kind": note.kind, "ranks": numbers_of(note.ranks), "step": note.step, "message": note.message}
+    return values | {"role": note.ranks[0].role, "summary": note_line(note)}
 
 
 def _printable(name: str) -> str:
@@ -104,11 +130,10 @@ def _places(job: Job) -> list[dict[str, Any]]:
     """Where each rank was: its frame if there is one, and else its last line. The rarest places come first."""
     places: dict[object, dict[str, Any]] = {}
     for rank in job.ranks or job.others:
-        frame = (rank.collective and rank.collective.caller) or next(reversed(rank.frames), None)
+        frame = place_of(rank)
         line = next(reversed(rank.state.progress or rank.state.lines), None)
         if frame:
-            waits = f", in {rank.collective.op}" if rank.collective else ""
-            text = f"{os.path.basename(frame.file)}:{frame.line} in {frame.function}{waits}"
+            text = frame
         elif line:
             text = line.message.partition("\n")[0][:1000]
         else:
@@ -152,6 +177,7 @@ def sections(report: dict[str, Any]) -> dict[str, list[str]]:
         "victims": [as_ranges(report["victims"])] if report["victims"] else [],
         "silent": _where(report["silent"]) if report["silent"] != report["nodes"] else [],
         "ranks were": places if len(places) <= _PLACES else [*places[: _PLACES - 1], "and elsewhere; see --json"],
+        "notes": [note["summary"] for note in report["notes"][:_NOTES]],
         "evidence": [line.partition("\n")[0] for line in report["evidence"]],
         "proof": [f"{own['file']}:{own['line']}: {own['text']}" for own in report["proof"][:_PROOFS_SHOWN]],
     }

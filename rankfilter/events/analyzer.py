@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rankfilter.events.kinds import BUILT_IN, Entry, UnknownEvent
-from rankfilter.events.reading import Paths, Tail, entry_of, names_of
+from rankfilter.events.reading import Paths, entry_of, names_of
 from rankfilter.events.restarts import Restarts, lifecycle_of, survey
 from rankfilter.events.rules import RULES, Finding, Rule
 from rankfilter.events.steps import Gathered, Period, Step, Writer
 from rankfilter.process.notices import warn
 from rankfilter.read.input.files import Note, Source
+from rankfilter.read.input.follow import Follower
 from rankfilter.read.parse.reader import Reader
 from rankfilter.read.record import Record, seconds
 
@@ -43,7 +44,7 @@ class Analyzer:
         if not all(map(callable, self._rules)):
             raise ValueError(f"rules: expected functions that take a step and yield findings, got {rules!r}")
         self._note: Note = warn
-        self._tail, self._restarts = Tail(self._paths, lambda text: self._note(text)), Restarts()
+        self._follower, self._restarts = Follower(self._paths, lambda text: self._note(text)), Restarts()
         self._periods: dict[int, Period] = {}
         self._steps: dict[Key, Gathered] = {}
         self._told: dict[Key, set[tuple[Any, ...]]] = {}  # What has been found at each of those.
@@ -60,7 +61,8 @@ class Analyzer:
         return found
 
     def _check(self, offline: bool) -> list[Finding]:
-        with self._tail.news(last_time=offline) as sources:
+        with self._follower.news(last_time=offline) as news:
+            sources = list(news.values())
             self._restarts.add(*survey(sources))
             block = min(1 << 18, max(2048, 4_000_000 // max(len(sources), 1)))
             stepless: list[Entry] = []

@@ -7,11 +7,16 @@ import logging
 import time
 from collections.abc import Callable
 
-log = logging.getLogger("rankfilter.run_once")
+from rankfilter.schema import RUN_ONCE_LOGGER
+from rankfilter.write import pipeline
+from rankfilter.write.handlers.base import own_record
+
+log = logging.getLogger(RUN_ONCE_LOGGER)
 
 FIRST_LINE = 30.0  # Seconds. Each later line comes after twice as long, up to LONGEST_SILENCE.
 LONGEST_SILENCE = 600.0
 _CHECK_EVERY = 0.5
+_NOTED_AFTER = 2.0  # Seconds. The rank's file then tells `rankfilter status` that its silence is no hang.
 
 
 class PrimaryFailed(RuntimeError):
@@ -27,17 +32,28 @@ def wait(
 ) -> bool:
     """Poll until `done()`; False if `deadline` (monotonic) comes first. In a longer wait, `check` runs now and then."""
     start = time.monotonic()
-    next_check, next_line = _CHECK_EVERY, FIRST_LINE
-    while not done():
-        now = time.monotonic()
-        if now >= deadline:
-            return False
-        waited = now - start
-        if waited >= next_check:
-            next_check = waited + _CHECK_EVERY
-            check()
-        if waited >= next_line:
-            next_line = waited + min(waited, LONGEST_SILENCE)
-            log.info("still waiting for %s, after %.0f s", what, waited, extra={"all_ranks": aloud})
-        time.sleep(min(0.2, 0.0001 + waited / 10))  # A wait grows by a tenth at most, and a long one is cheap.
-    return True
+    next_check, next_line, is_noted = _CHECK_EVERY, FIRST_LINE, False
+    try:
+        while not done():
+            now = time.monotonic()
+            if now >= deadline:
+                return False
+            waited = now - start
+            if waited >= next_check:
+                next_check = waited + _CHECK_EVERY
+                check()
+            if waited >= _NOTED_AFTER and not is_noted:
+                is_noted = True
+                _note(f"waiting for {what}")
+            if waited >= next_line:
+                next_line = waited + min(waited, LONGEST_SILENCE)
+                log.info("still waiting for %s, after %.0f s", what, waited, extra={"all_ranks": aloud})
+            time.sleep(min(0.2, 0.0001 + waited / 10))  # A wait grows by a tenth at most, and a long one is cheap.
+        return True
+    finally:
+        if is_noted:
+            _note(f"the wait ended after {time.monotonic() - start:.0f} s")
+
+
+def _note(text: str) -> None:
+    pipeline.submit(own_record(logging.INFO, text, RUN_ONCE_LOGGER), files_only=True)

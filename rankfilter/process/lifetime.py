@@ -15,6 +15,7 @@ class Stage(enum.Enum):
     LAST_RECORDS = enum.auto()
     END_NOTE = enum.auto()
     LOSSES = enum.auto()
+    OUTPUT = enum.auto()
 
 
 before_fork: list[Action] = []

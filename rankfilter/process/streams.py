@@ -8,7 +8,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
-from rankfilter.process import lifetime
+from rankfilter.process import lifetime, marks
 from rankfilter.process.pipe import CHUNK, Pipe
 
 _pipes: dict[int, Pipe] = {}
@@ -90,11 +90,12 @@ def _write(stream: Any, line: str, patience: float | None = None) -> None:
             if not _forked:
                 with suppress(RuntimeError):  # A signal handler logs while the program prints.
                     stream.flush()  # What the program printed earlier comes first.
-            pipe.write(line.encode(stream.encoding, "backslashreplace"), shared)
+            pipe.write(marks.as_logged(line.encode(stream.encoding, "backslashreplace"), stream.fileno()), shared)
         return
     _wrappers_in_use = True
     try:
-        _write_through(stream, line, patience)
+        with marks.logging_to_the_console():
+            _write_through(stream, line, patience)
     except OSError:
         if _keep_exit_status not in (last_actions := lifetime.at_exit[lifetime.Stage.LOSSES]):
             last_actions.append(_keep_exit_status)

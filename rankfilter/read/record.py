@@ -6,6 +6,8 @@ import logging
 import re
 from typing import Any, NamedTuple
 
+from rankfilter.schema import STDIO_LOGGERS
+
 STEP_FIELDS = ("step", "global_step", "iteration")
 
 _TIME = re.compile(
@@ -49,6 +51,11 @@ class Record(NamedTuple):
     def field(self, name: str) -> Any:
         """The value of a field, or None."""
         return next((value for key, value in self.fields if key == name), None)
+
+    @property
+    def was_printed(self) -> bool:
+        """Whether it is a line of plain output, and not a record that was logged."""
+        return self.origin.text is not None or self.logger in STDIO_LOGGERS
 
 
 def parse_time(text: str, zone: datetime.tzinfo | None = None) -> str | None:

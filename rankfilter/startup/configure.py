@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import PurePath
 from typing import Any, TypeAlias
@@ -19,7 +19,7 @@ from rankfilter.write.format.json_formatter import JsonFormatter
 from rankfilter.write.format.text_formatter import TextFormatter
 from rankfilter.write.handlers.console import ConsoleHandler
 from rankfilter.write.handlers.file_name import literal
-from rankfilter.write.handlers.rank_file import RankFileHandler
+from rankfilter.write.handlers.rank_file import RankFileHandler, after_check
 
 Source: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any]"
 
@@ -36,6 +36,7 @@ class RunOptions:
     format: str = "auto"
     quiet_level: int | str | None = None
     is_booting: bool = False  # The call is `run`'s own.
+    patches: Patches = field(default_factory=Patches)  # What it changed besides logging.
 
 
 run_options = RunOptions()
@@ -84,6 +85,8 @@ def configure(
     under_run = run_options.is_booting
     set_up.replace(build, role, hide_handlers=under_run or source is None, under_run=under_run)
     capture.apply(switches, outlasts_configure=under_run)
+    for action in after_check:
+        action()
 
 
 def reset() -> None:
@@ -91,6 +94,7 @@ def reset() -> None:
 
     What the program has changed since then stays. A rank's file still gets the note on how the process ended.
     """
+    run_options.patches.undo()
     capture.undo()
     set_up.undo()
     vars(run_options).update(vars(RunOptions()))

@@ -10,7 +10,7 @@ from rankfilter.process.imports import after_import
 from rankfilter.process.patches import Patches
 from rankfilter.startup import signals
 from rankfilter.write import hooks, kinds, routing
-from rankfilter.write.handlers import stacks
+from rankfilter.write.handlers import answers, stacks
 from rankfilter.write.handlers.rank_file import RankFileHandler, begin_all
 
 # Puts filters and handlers on the loggers, and returns them.
@@ -57,6 +57,7 @@ class SetUp:
             if isinstance(made, logging.Handler):
                 made.close()
                 stacks.stop(made)
+                answers.stop(made)
             hooks.forget(id(made))
 
     def _basic_config(self, basic_config: Any, **options: Any) -> None:

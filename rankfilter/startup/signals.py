@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from rankfilter.process.patches import Patches
-from rankfilter.write.handlers import stacks
+from rankfilter.write.handlers import answers, stacks
 
 
 class _Interrupting:
@@ -30,7 +30,7 @@ def handlers_postponed() -> Iterator[None]:
     due: dict[int, object] = {}
     with suppress(ValueError):  # Handlers run on the main thread only, and only that may set them.
         for number, handler in handlers.items():
-            if callable(handler):
+            if callable(handler) and not isinstance(handler, answers.Answerer):
                 signal.signal(number, due.__setitem__)
                 swapped[number] = handler
     try:

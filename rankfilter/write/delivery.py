@@ -7,9 +7,10 @@ our own lines as soon as no handler is left that may mask the record, since a la
 import io
 import logging
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
+from rankfilter.process import marks
 from rankfilter.process.guesses import changes_a_record
 from rankfilter.process.overhear import overhear
 from rankfilter.process.streams import is_standard_stream, write_line
@@ -142,7 +143,7 @@ class Delivery:
             return self.speaks(handler)
 
         listens = kinds.writes_by_itself(handler) and (handler in self._unheard or self._takes_our_format())
-        with overhear(listen, vars(handler).get("stream")) if listens else nullcontext():
+        with self._marked(handler), overhear(listen, vars(handler).get("stream")) if listens else nullcontext():
             if kinds.has_own_handle(handler):
                 handler.handle(record)
             else:
@@ -171,12 +172,18 @@ class Delivery:
                 if speaks and in_our_format:
                     self.say(stream)
                 elif speaks:
-                    stream.write(f"{text}{handler.terminator}")
-                    handler.flush()
+                    with self._marked(handler):
+                        stream.write(f"{text}{handler.terminator}")
+                        handler.flush()
                     self.shown |= is_standard_stream(stream)
         except Exception:
             if speaks and not (in_our_format and self.say(stream)):
                 handler.handleError(record)
+
+    def _marked(self, handler: logging.Handler) -> AbstractContextManager[None]:
+        """Under `run --stdio`, a console's line isn't stored again. Our own handler marks its lines itself."""
+        writes = marks.relayed and not isinstance(handler, OwnHandler) and kinds.writes_to_the_console(handler)
+        return marks.logging_to_the_console() if writes and self.speaks(self.running or handler) else nullcontext()
 
     def _takes_our_format(self) -> bool:
         return bool(self._consoles and self.running and routing.takes_our_format(self.running))
@@ -233,7 +240,8 @@ class Delivery:
             self._unwritten.remove(handler)
             if self.speaks(handler) and not self._is_spare(handler) and self._filtered(handler):
                 self.shown |= kinds.is_console(handler)
-                with nullcontext() if isinstance(handler, OwnHandler) else handler.lock or nullcontext():
+                lock = None if isinstance(handler, OwnHandler) else handler.lock
+                with lock or nullcontext(), self._marked(handler):
                     handler.emit(self.masks.masked())
         self.running = running
 

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from rankfilter.identity.current import current
+from rankfilter.process import marks
 from rankfilter.write import kinds, routing
 from rankfilter.write.handlers.base import OwnHandler
 from rankfilter.write.stamps import own_origin
@@ -90,6 +91,8 @@ def _steps(handlers: list[logging.Handler]) -> list[Step] | None:
     steps = [_step(handler) for handler in handlers if handler not in consoles]
     for console in consoles:
         if not ours or console in ours or kinds.is_ours(console) or not routing.takes_our_format(console):
+            if marks.relayed and not isinstance(console, OwnHandler):  # Its lines must be marked for the relay.
+                return None
             steps.append(_step(console))
         elif len(ours) == 1 and isinstance(ours[0], OwnHandler) and kinds.is_plain(ours[0]):
             say = partial(ours[0].emit, stream=kinds.console_stream(console))

@@ -91,7 +91,7 @@ def test_plain_dictconfig_changes_only_logging_and_the_stack_dump(stacks):
         print(*os.environ.keys() - before["variables"].keys())
     """
     changed, variables = jobs.python(STATE, FIRST, code, env={"RANK": 1}).stdout.splitlines()
-    assert changed == ("caught descriptors faulthandler variables" if stacks else "descriptors variables")
+    assert changed == ("caught descriptors faulthandler signals variables" if stacks else "descriptors variables")
     assert variables == "RANKFILTER_OWNER"
 
 

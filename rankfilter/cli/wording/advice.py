@@ -145,7 +145,7 @@ BY_REASON = {
     Reason.NO_END: "The launcher's last lines, or per-rank files as from `rankfilter run`, would tell how it ended.",
     Reason.NO_END_YET: "The job may be at work, or may have been killed whole. The scheduler knows which.",
     Reason.FILES_MISSING: "Add the files of the other nodes to the paths.",
-    Reason.RUNNING: "Ask again when the job has ended.",
+    Reason.RUNNING: "Nothing looks wrong so far. `rankfilter status --watch` keeps an eye on the job.",
 }
 
 

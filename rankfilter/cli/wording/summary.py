@@ -4,7 +4,7 @@ from rankfilter.cli.output import shortened
 from rankfilter.cli.wording.evidence import signal_name
 from rankfilter.identity.ranks import named
 from rankfilter.read.why.job import Job
-from rankfilter.read.why.progress import step_of
+from rankfilter.read.why.progress import step_in_fields
 from rankfilter.read.why.sign import Cause, Hint
 from rankfilter.read.why.verdict import Reason, Verdict, numbers_of
 
@@ -90,7 +90,7 @@ def _what(verdict: Verdict) -> str:
 
 def _when(job: Job, verdict: Verdict) -> str:
     """At the step that the error's own record names, or after the last one that was logged."""
-    if verdict.error and (step := step_of(verdict.error.record._replace(message=""))) is not None:
+    if verdict.error and (step := step_in_fields(verdict.error.record)) is not None:
         return f" at step {step}"
     for ranks in (verdict.culprits, job.everyone):
         if steps := [step for rank in ranks if (step := rank.step) is not None]:

@@ -11,8 +11,8 @@ import sys
 import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO, NamedTuple
 
 from rankfilter.read.input import kinds
@@ -51,16 +51,20 @@ class Source:
     size: int
     modified: float
     is_dump: bool = False  # It is no log, but a dump of torch's flight recorder.
+    inode: int = 0  # By this it is found again if it is renamed meanwhile, as in a rotation.
+    earlier: bytes = b""  # Lines from before `start` that are read first: the start notes, where the rest is left out.
     advance: Callable[[int], object] = field(default=int, compare=False)  # Is told of the bytes read.
     # What a first pass has learnt. All sources share it, as one file may tell for another.
     learnt: dict[object, Any] = field(default_factory=dict, compare=False)
 
     def blocks(self, size: int, note: Note) -> Iterator[Block]:
         """Runs of whole lines, of about `size` bytes. The file is closed between them, so there can be thousands."""
-        position, line = self.start, 1
+        position, line = self.start, 1 + self.earlier.count(b"\n")
+        if self.earlier:
+            yield Block(self.earlier, 1, line - 1)
         while position < self.size and not self.is_dump:
             try:
-                with open(self.path, "rb") as file:
+                with self.open() as file:
                     data, length = _next_block(file, position, size, self.size)
             except OSError as error:
                 note(f"{self.name}: could not read it to its end: {error.strerror or error}")
@@ -73,6 +77,28 @@ class Source:
             else:
                 note(f"{self.name}: passed over a line of {length:,} bytes; the limit is 64 MB")
             position, line = position + length, line + lines
+
+    def open(self) -> BinaryIO:
+        """The file, under its new name if it has been renamed within its folder."""
+        with suppress(FileNotFoundError):
+            file = open(self.path, "rb")  # noqa: SIM115 (the caller closes it)
+            if os.fstat(file.fileno()).st_ino == self.inode:
+                return file
+            file.close()
+        with os.scandir(os.path.dirname(self.path) or ".") as entries:
+            return open(next((entry.path for entry in entries if entry.inode() == self.inode), self.path), "rb")
+
+    def whole_lines(self) -> "Source":
+        """Without a last line that is still being written. A progress bar never ends its line, so a long one counts."""
+        end = self.size
+        with self.open() as file:
+            while end > self.start and not self.is_dump:
+                begin = file.seek(max(self.start, end - 8192))
+                data = file.read(end - begin)
+                if cut := data.rfind(b"\n") + 1 or (data.rfind(b"\r") + 1 if self.size - end > 65_536 else 0):
+                    return replace(self, size=begin + cut)
+                end = begin
+        return replace(self, size=end)
 
 
 def _next_block(file: BinaryIO, start: int, size: int, end: int) -> tuple[bytes, int]:
@@ -95,7 +121,7 @@ def _next_block(file: BinaryIO, start: int, size: int, end: int) -> tuple[bytes,
     return file.read(length) if length <= MAX_LINE_BYTES else b"", length
 
 
-class _NotALog(Exception):
+class NotALog(Exception):
     """Its text says why."""
 
 
@@ -110,8 +136,8 @@ def opened(paths: Iterable[str], note: Note, may_be_none: bool = False) -> Itera
             if name.endswith(STACKS_SUFFIX) and len(found) > 1:  # As from `logs/*`. It is read with its rank's file.
                 continue
             try:
-                sources.append(_open(name, spool, note, learnt))
-            except _NotALog as reason:
+                sources.append(open_source(name, spool, note, learnt))
+            except NotALog as reason:
                 if is_named or not name.endswith(".json"):  # Each checkpoint has several.
                     note(f"{name}: passed over, as {reason}")
             except OSError as error:
@@ -131,19 +157,26 @@ def files_at(paths: Iterable[str]) -> dict[str, tuple[str, bool]]:
         if path == "-" or not os.path.isdir(path):
             found[os.path.realpath(path)] = path, True
             continue
-        names = []
-        for folder, folders, files in os.walk(path):
-            folders[:] = [name for name in folders if not name.startswith(".")]
-            names += [os.path.join(folder, name) for name in files if kinds.has_a_logs_name(name)]
-        names = sorted(filter(os.path.isfile, names))
-        if not names:
+        if not (names := sorted(_logs_in(path, os.path.realpath(path)))):
             raise ValueError(f"{path}: there are no log files in this folder")
-        for name in names:
-            found.setdefault(os.path.realpath(name), (name, False))
+        for name, real_path in names:
+            found.setdefault(real_path, (name, False))
     return found
 
 
-def _open(name: str, spool: str, note: Note, learnt: dict[object, Any]) -> Source:
+def _logs_in(folder: str, real_folder: str) -> Iterator[tuple[str, str]]:
+    """Each with its real path. A follower asks several times a second, so no file is looked at by itself."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            real_path = os.path.realpath(entry.path) if entry.is_symlink() else os.path.join(real_folder, entry.name)
+            if entry.is_dir(follow_symlinks=False) and not entry.name.startswith("."):
+                yield from _logs_in(entry.path, real_path)
+            elif kinds.has_a_logs_name(entry.name) and entry.is_file():
+                yield entry.path, real_path
+
+
+def open_source(name: str, spool: str, note: Note, learnt: dict[object, Any]) -> Source:
+    """A file that isn't plain UTF-8 gets a copy in the folder `spool`. Raises NotALog or OSError."""
     path = name
     if name == "-":
         path = _copy(sys.stdin.buffer, spool)
@@ -154,7 +187,8 @@ def _open(name: str, spool: str, note: Note, learnt: dict[object, Any]) -> Sourc
     path = _unpacked(name, path, spool, note)
     start, head = _head(path)
     if kinds.is_flight_recorder_dump(head):
-        return Source(name, path, 0, os.path.getsize(path), modified, is_dump=True, learnt=learnt)
+        status = os.stat(path)
+        return Source(name, path, 0, status.st_size, modified, True, status.st_ino, learnt=learnt)
     encoding = json.detect_encoding(head)  # UTF-16, as PowerShell writes it, with or without a BOM.
     text = head[:1024].decode(encoding, "ignore")
     if not encoding.startswith("utf-8") and ("\n" in text or head[0] > 0xFD or text.isprintable()):
@@ -162,11 +196,12 @@ def _open(name: str, spool: str, note: Note, learnt: dict[object, Any]) -> Sourc
             path = _copy(codecs.EncodedFile(file, "utf-8", encoding, "replace"), spool)
         start, head = _head(path)
     if kinds.is_binary(name, head):
-        raise _NotALog("it is not text")
+        raise NotALog("it is not text")
     if kinds.is_other_json(name, head):
-        raise _NotALog("its JSON holds no log records")
+        raise NotALog("its JSON holds no log records")
     start += len(codecs.BOM_UTF8) if encoding == "utf-8-sig" else 0
-    return Source(name, path, start, os.path.getsize(path), modified, learnt=learnt)
+    status = os.stat(path)
+    return Source(name, path, start, status.st_size, modified, inode=status.st_ino, learnt=learnt)
 
 
 def _unpacked(name: str, path: str, spool: str, note: Note) -> str:
@@ -174,7 +209,7 @@ def _unpacked(name: str, path: str, spool: str, note: Note) -> str:
     with open(path, "rb") as file:
         magic = file.read(16)
     if magic.startswith(_ZSTANDARD):
-        raise _NotALog(f"it is compressed with Zstandard; unpack it first, as with `zstd -d {name}`")
+        raise NotALog(f"it is compressed with Zstandard; unpack it first, as with `zstd -d {name}`")
     for first_bytes, (compression, open_packed) in _COMPRESSIONS.items():
         if magic.startswith(first_bytes):
             with open_packed(path) as packed, tempfile.NamedTemporaryFile(dir=spool, delete=False) as copy:

@@ -20,6 +20,11 @@ def unpacked_name(name: str) -> str:
     return re.sub(r"\.(gz|xz|bz2)$", "", name)
 
 
+def unrotated_name(name: str) -> str:
+    """The name that a part of a rotated file had at first: `a.log` for `a.log.2.gz` and for `a.log-20260105`."""
+    return re.sub(r"(?:\.\d+|[-.]\d{4}-?\d\d-?\d\d[\d_-]*)$", "", unpacked_name(name))
+
+
 def has_a_logs_name(name: str) -> bool:
     """Whether a file in a folder is worth opening."""
     return not (name.startswith((".", "events.out.tfevents")) or name.endswith((*_DATA, *_OTHER_TEXT)))

@@ -8,6 +8,7 @@ from rankfilter.read.record import Origin, Record, seconds
 from rankfilter.read.why.evidence import Report
 from rankfilter.read.why.from_records import RecordCollector
 from rankfilter.read.why.state import RankState
+from rankfilter.schema import STDIO_LOGGERS
 
 
 class Process:
@@ -17,12 +18,14 @@ class Process:
         self.origin, self.source = origin, source
         self.first, self.last = first, ""  # The times of its records.
         self.seq = -1
+        self.is_relay = False  # It keeps a rank's output under `run --stdio`, and so speaks for that rank.
         self.next_start: Record | None = None  # The start note of the process after it in the same rank file.
         self.state = RankState(origin)
         self._collector = RecordCollector()
 
     def take(self, record: Record) -> None:
         self.first = min(self.first or record.time, record.time) if record.time else self.first
+        self.is_relay |= record.logger in STDIO_LOGGERS
         if record.time >= self.last:
             self.last, self.seq = record.time, record.seq
         for evidence in self._collector.collect(record):

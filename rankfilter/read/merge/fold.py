@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, repeat
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from rankfilter.read.comms.calls import batch_of
 from rankfilter.read.input.files import Note, Source
@@ -21,12 +21,13 @@ from rankfilter.read.merge.match import matched
 from rankfilter.read.merge.numbers import ZEROS, masked
 from rankfilter.read.parse.reader import Reader
 from rankfilter.read.record import Origin, Record
+from rankfilter.read.why.progress import step_of
 from rankfilter.schema import COMMS_LOGGER, OWN_LOGGER
 
 WINDOW = 50_000  # Records.
 _PER_RANK = 24  # In a large job, the window holds at least so many of each rank.
 _RECORD_BYTES = 300  # A window of longer records holds fewer.
-_FAR = 600.0  # Seconds between two ranks' lines, beyond any skew of their clocks, that make them two events.
+FAR = 600.0  # Seconds between two ranks' lines, beyond any skew of their clocks, that make them two events.
 _RUN = 1024  # Files without times take turns by so many lines.
 _OUR_LOGGERS = frozenset((OWN_LOGGER, COMMS_LOGGER))
 
@@ -50,6 +51,14 @@ class Event(NamedTuple):
     launch: Launch
     records: Sequence[Record]  # One for each rank.
     key: _Key
+    is_late: bool = False  # Under `--follow`, it has been shown for other ranks already.
+
+
+Wanted = Callable[[Record, Launch], bool] | None
+
+
+class KnowsLaunches(Protocol):
+    def of(self, record: Record) -> tuple[Launch, bool]: ...
 
 
 class _Waiting(NamedTuple):
@@ -61,13 +70,11 @@ class _Waiting(NamedTuple):
     batches: Iterator[list[Record]]
 
 
-def fold(
-    sources: list[Source], launches: Launches, exact: bool, wanted: Callable[[Record, Launch], bool] | None, note: Note
-) -> Iterator[list[Event]]:
+def fold(sources: list[Source], launches: Launches, exact: bool, wanted: Wanted, note: Note) -> Iterator[list[Event]]:
     """Batches of events. With `exact`, only equal texts fold, by their occurrence, as `dedup_key` does."""
     size = max(WINDOW, _PER_RANK * max((len(launch.ranks) for launch in launches.all), default=0))
     block = min(1 << 18, max(2048, size * _RECORD_BYTES // 8 // max(len(sources), 1)))
-    window = _Window(launches, size, exact, wanted)
+    window = Window(launches, size, exact, wanted)
     waiting = [_Waiting("", 0, number, Reader(source, note).batches(block)) for number, source in enumerate(sources)]
     while waiting:
         file = waiting[0]
@@ -81,10 +88,10 @@ def fold(
     yield window.take(None)
 
 
-class _Window:
-    def __init__(
-        self, launches: Launches, size: int, exact: bool, wanted: Callable[[Record, Launch], bool] | None
-    ) -> None:
+class Window:
+    """Records that wait for those of other ranks."""
+
+    def __init__(self, launches: KnowsLaunches, size: int, exact: bool, wanted: Wanted) -> None:
         self._launches, self._size, self._exact, self._wanted = launches, size, exact, wanted
         self._said: dict[_Key, list[Record]] = collections.defaultdict(list)
         self._scopes: dict[Origin, _Scope] = {}
@@ -96,7 +103,8 @@ class _Window:
         is_large = self._bytes > 2 * self._size * _RECORD_BYTES
         return is_large or self._count > max(self._size, self._carried + self._size // 4)
 
-    def add(self, records: list[Record]) -> None:
+    def add(self, records: list[Record], by_step: bool = False) -> None:
+        """With `by_step`, records of different steps never fold. A few records alone don't show which number counts."""
         self._count += len(records)
         texts = [_text_of(record) if record.fields else record.message for record in records]
         self._bytes += sum(map(len, texts))
@@ -113,6 +121,8 @@ class _Window:
                     continue
                 if record.origin.rank is None:  # A launcher's start is not the ranks'.
                     text += "\0"
+            if by_step:
+                text = f"{text}\0{step_of(record)}"
             said[text, record.level, record.logger, scope].append(record)
 
     def _masked(self, texts: list[str]) -> list[str]:
@@ -137,25 +147,33 @@ class _Window:
 
     def take(self, horizon: str | None) -> list[Event]:
         """The events that are settled, given that every file has been read up to `horizon`; all if it is None."""
+        events = self.take_all()
+        settled = len(events)
+        if horizon is not None:  # A fifth is kept back, so that a rank that is a little behind still finds its event.
+            settled = max(bisect.bisect(events, horizon, key=_time) * 4 // 5, len(events) // 3 + 1)
+        self.put_back(events[settled:])
+        return events[:settled]
+
+    def take_all(self) -> list[Event]:
+        """In time order."""
         events: list[Event] = []
         for key, records in self._said.items():
             *_, scope = key
             groups = (
-                [records] if len(records) == 1 else matched(_by_writer(records), self._exact, _FAR + scope.launch.skew)
+                [records] if len(records) == 1 else matched(_by_writer(records), self._exact, FAR + scope.launch.skew)
             )
             for group in groups:
                 first = group[0] if len(group) == 1 else min(group, key=_time)
                 events.append(Event(first.time, (first.line // _RUN, first.file, first.line), scope.launch, group, key))
         events.sort(key=attrgetter("time", "place"))
-        settled = len(events)
-        if horizon is not None:  # A fifth is kept back, so that a rank that is a little behind still finds its event.
-            settled = max(bisect.bisect(events, horizon, key=_time) * 4 // 5, len(events) // 3 + 1)
         self._said, self._masks = collections.defaultdict(list), {}
-        for event in events[settled:]:
+        self._count = self._carried = self._bytes = 0
+        return events
+
+    def put_back(self, events: list[Event]) -> None:
+        for event in events:
             self._said[event.key] += event.records
         self._count = self._carried = sum(map(len, self._said.values()))
-        self._bytes = 0
-        return events[:settled]
 
 
 def _text_of(record: Record) -> str:

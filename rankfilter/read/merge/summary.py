@@ -24,6 +24,8 @@ def as_object(event: Event) -> dict[str, Any]:
         "ranks": ranks,
         "launch": event.launch.number,
     }
+    if event.is_late:
+        result["late"] = True
     if ranks[-1] is None:
         result["ranks"] = [rank for rank in ranks if rank is not None]
         result["unknown_ranks"] = [_place(record) for record in records if record.origin.rank is None]

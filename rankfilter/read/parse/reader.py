@@ -7,11 +7,11 @@ import operator
 import re
 from collections.abc import Iterator, Sequence
 
-from rankfilter.read.input.files import Note, Source
+from rankfilter.read.input.files import Block, Note, Source
 from rankfilter.read.parse import skim
 from rankfilter.read.parse.json_lines import MAX_DEPTH, TooDeep, own_records, parse_object, record_of
 from rankfilter.read.parse.lines import Line, Lines
-from rankfilter.read.parse.survey import survey_of
+from rankfilter.read.parse.survey import Survey, survey_of
 from rankfilter.read.parse.text import Text
 from rankfilter.read.record import Origin, Record
 
@@ -24,6 +24,7 @@ class Reader:
     def __init__(self, source: Source, note: Note) -> None:
         self._source, self._note = source, note
         self._has_text = False
+        self._time = ""  # That of the last record before the first text.
 
     # These two are made when the first line of text comes, since they need a survey of the file.
     @functools.cached_property
@@ -35,43 +36,59 @@ class Reader:
     def _text(self) -> Text:
         return Text(self._source, survey_of(self._source))
 
+    @property
+    def survey(self) -> Survey | None:
+        """None as long as it has read no plain text."""
+        return survey_of(self._source) if self._has_text else None
+
     def batches(self, block_size: int, skimmed: bool = False, errors: bool = True) -> Iterator[list[Record]]:
         """Every record; or if `skimmed`, those that `skim` picks, with or without the `errors` in JSON."""
-        position, time, step = self._source.start, "", block_size // _RECORD_BYTES
+        position, step = self._source.start - len(self._source.earlier), block_size // _RECORD_BYTES
         for block in self._source.blocks(block_size, self._note):
             self._source.advance(len(block.data))
             position += len(block.data)
-            numbers: Sequence[int]
             if skimmed:
                 is_last = position >= self._source.size
                 starts, lines = skim.skimmed(block, lambda: survey_of(self._source).disabled, errors, is_last)
-                numbers, is_json = skim.numbers_of(block, starts), all(map(skim.is_all_json, lines))
+                records = self._read(lines, skim.numbers_of(block, starts), all(map(skim.is_all_json, lines)))
             else:
-                lines, is_json = block.data.removesuffix(b"\n").split(b"\n"), skim.is_all_json(block.data)
-                numbers = range(block.first_line, block.first_line + len(lines))
-            records = own_records(lines, self._source.name, numbers) if is_json else None
-            if records and self._has_text and self._text.is_idle():
-                self._text.time, self._text.trusts_clocks = records[-1].time, False
-                yield records
-            elif records is None or self._has_text:
-                records = self._with_text(lines, numbers, records, time)
-                yield from (records[start : start + step] for start in range(0, len(records), step))
-            elif records:
-                time = records[-1].time
-                yield records
-        if self._has_text:
-            for line in self._lines.finish():
-                self._add(line, self._text.origin_of(line, numbers[-1]), numbers[-1])
-            if records := self._text.take(None):
-                yield records
+                records = self.read(block)
+            yield from (records[start : start + step] for start in range(0, len(records), step))
+        if self._has_text and (records := self.finish(max(block.first_line, block.first_line + block.lines - 1))):
+            yield records
 
-    def _with_text(
-        self, lines: list[bytes], numbers: Sequence[int], records: list[Record] | None, time: str
-    ) -> list[Record]:
-        """`records` are those of the lines if all are JSON, and `time` is that of the JSON before the first text."""
+    def read(self, block: Block) -> list[Record]:
+        """The records that are whole after this block. Plain text is held back while a later line may add to it."""
+        lines = block.data.removesuffix(b"\n").split(b"\n")
+        return self._read(lines, range(block.first_line, block.first_line + len(lines)), skim.is_all_json(block.data))
+
+    def release(self, line: int) -> list[Record]:
+        """The records that were held back, and to which nothing has been added since that line."""
+        return self._text.release(line) if self._has_text else []
+
+    def finish(self, number: int) -> list[Record]:
+        """All that was held back. `number` is that of the last line."""
+        if not self._has_text:
+            return []
+        for line in self._lines.finish():
+            self._add(line, self._text.origin_of(line, number), number)
+        return self._text.take(None)
+
+    def _read(self, lines: list[bytes], numbers: Sequence[int], is_json: bool) -> list[Record]:
+        records = own_records(lines, self._source.name, numbers) if is_json else None
+        if records is None or (self._has_text and not self._text.is_idle()):
+            return self._with_text(lines, numbers, records)
+        if records and self._has_text:
+            self._text.time, self._text.trusts_clocks = records[-1].time, False
+        elif records:
+            self._time = records[-1].time
+        return records
+
+    def _with_text(self, lines: list[bytes], numbers: Sequence[int], records: list[Record] | None) -> list[Record]:
+        """`records` are those of the lines if all are JSON."""
         text = self._text
         if not self._has_text:
-            self._has_text, text.time, text.trusts_clocks = True, time, not time
+            self._has_text, text.time, text.trusts_clocks = True, self._time, not self._time
         records, others = (records, []) if records is not None else self._json_and_others(lines, numbers)
         if others:
             text.boundaries.expect(b"\n".join(lines[place] for place in others))

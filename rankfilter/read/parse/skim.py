@@ -1,6 +1,7 @@
 """Picks the lines of a block that matter to a verdict, without parsing the others.
 
-These are each writer's first and last lines, our notes, the errors, and the lines around anything that may be a sign.
+These are each writer's first and last lines and last steps, our notes, the errors, one warning of each kind, and the
+lines around anything that may be a sign.
 """
 
 import functools
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from rankfilter.read.input.files import Block
+from rankfilter.read.merge.numbers import ZEROS
 from rankfilter.read.parse.anchors import Anchors, places_of
 from rankfilter.read.parse.prefixes import COLOUR, TIME, any_prefix
 from rankfilter.read.why.signs import SIGNS
@@ -29,6 +31,8 @@ _BEFORE_TEXT = re.compile(rb'\n(?!\{"@?timestamp")')
 _HAS_NO_RANK = re.compile(rb'"rank": ?null')
 _NOTES = (b'"lifecycle"', b'"stall"')
 _ERRORS = (b'"ERROR"', b'"CRITICAL"')
+_WARNING = re.compile(rb'"WARNING",([^\n]{0,200})')
+_STEP_WORDS = (b"step", b"Step", b"iter", b"Iter")
 _JSON_WRITER = re.compile(rb'"rank": ?[\w".]+(?:, ?"local_rank":[^{}\n]{0,300}?"pid": ?\d+)?[,}]')
 _FIRST_SEQ = re.compile(rb'"seq": ?[012],')  # In a container the pid is the same at each launch.
 _TIME = re.compile(rf"{TIME}|[\d-]{{10}} [\d:.,]{{8,}}".encode())
@@ -59,7 +63,7 @@ def numbers_of(block: Block, starts: Iterable[int]) -> list[int]:
 
 
 def skimmed(block: Block, disabled: Callable[[], frozenset[str]], errors: bool, is_last: bool) -> Picked:
-    """`disabled` gives the prefixes that don't count in this file. Without `errors`, those in JSON don't matter."""
+    """`disabled` gives the prefixes that don't count in this file. Without `errors`, only launches matter in JSON."""
     data = block.data
     text = text_in(data)
     writers = _json_writers(data, block.lines - len(text.lines))
@@ -84,11 +88,10 @@ def _json_writers(data: bytes, records: int) -> set[bytes]:
 def _in_json(data: bytes, writers: set[bytes], errors: bool) -> Iterator[int]:
     for writer in writers:
         yield _start_of(data, data.find(writer))
-        end = len(data)
-        for _ in range(_AROUND):
-            if (end := data.rfind(writer, 0, end)) < 0:
-                break
-            yield _start_of(data, end)
+        yield from _last_lines_with(writer, data)
+    if writers and errors:
+        yield from next(filter(None, (list(_last_lines_with(word, data)) for word in _STEP_WORDS)), ())
+        yield from _one_of_each_warning(data, has_one_writer=len(writers) == 1)
     marked: list[int] = []
     if writers and b'"rankfilter' in data:
         marked += (offset for note in _NOTES for offset in places_of(note, data))
@@ -102,6 +105,23 @@ def _in_json(data: bytes, writers: set[bytes], errors: bool) -> Iterator[int]:
         for _ in range(_AROUND):  # The lines before it may be a launch's last words.
             yield (start := _start_of(data, offset))
             offset = start - 1
+
+
+def _last_lines_with(text: bytes, data: bytes) -> Iterator[int]:
+    end = len(data)
+    for _ in range(_AROUND):
+        if (found := data.rfind(text, 0, end)) < 0:
+            break
+        yield (end := _start_of(data, found))
+
+
+def _one_of_each_warning(data: bytes, has_one_writer: bool) -> list[int]:
+    """The last of those that begin alike but for their numbers, for each writer."""
+    kinds: dict[object, int] = {}
+    for match in _WARNING.finditer(data, max(0, data.find(b'"WARNING"'))):
+        writer = None if has_one_writer else _JSON_WRITER.search(data, match.start())
+        kinds[match[1].partition(b'"rank"')[0].translate(ZEROS), writer and writer[0]] = match.start()
+    return [_start_of(data, offset) for offset in kinds.values()]
 
 
 def _start_of(data: bytes, offset: int) -> int:
@@ -125,6 +145,8 @@ def in_text(lines: list[bytes], disabled: frozenset[str], is_first: bool, is_las
         after = _AFTER_A_FRAME if anchor in _IN_A_TRACEBACK else _AROUND
         chosen.update(_around(_line_places(text, places_of(anchor, text)), after, count))
     labels = _labels_pattern(disabled).findall(b"\n" + text)
+    warnings = _line_places(text, places_of(b"WARNING", text))
+    chosen.update({(labels[place], lines[place].translate(ZEROS)): place for place in warnings}.values())
     for places in (range(count), range(count - 1, -1, -1)):  # Of equal labels the last stays, and then the first.
         by_labels = dict(zip(map(labels.__getitem__, places), places, strict=True))
         chosen.update({_TIME.sub(b"", own): place for own, place in by_labels.items()}.values())

@@ -80,6 +80,12 @@ class Survey:
                         self._learn(line, numbers[place])
         self.origin = functools.lru_cache(maxsize=1 << 16)(self._origin)
 
+    @property
+    def findings(self) -> object:
+        """Equal for two surveys by which lines would be read alike."""
+        has_several_nodes = len(self._nodes) > 1
+        return self.disabled, self.mpi_adds_a_space, self._tasks_are_nodes, self.first_ranks, has_several_nodes
+
     def _learn(self, line: Line, number: int) -> None:
         labels = self._named.with_inner(line.labels)
         node = node_of(labels)

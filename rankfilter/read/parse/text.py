@@ -38,12 +38,27 @@ _LEVELS = {"I": "INFO", "W": "WARNING", "E": "ERROR", "F": "CRITICAL", "WARN": "
 _PATIENCE = 5_000  # Lines of others, after which a writer's record counts as whole.
 
 
+def split_head(text: str) -> tuple[dict[str, str], str]:
+    """What a line's own head says, such as its time and level, and the rest of the line."""
+    for pattern in _HEADS:
+        if match := pattern.match(text):
+            return match.groupdict(""), text[match.end() :]
+    return {}, text
+
+
+def level_in(head: dict[str, str]) -> str:
+    """Empty if the head names none."""
+    level = head.get("level") or head.get("letter") or ""
+    return _LEVELS.get(level, level)
+
+
 @dataclass(slots=True)
 class _Open:
     """A writer's latest record, which further lines may add to."""
 
     record: Record
     traceback: Traceback | None = None
+    last_line: int = 0  # That of the last one that was added.
 
 
 class Text:
@@ -94,11 +109,7 @@ class Text:
             self._begin(_Open(record, Traceback([HEADER]) if ends_in_header else None))
 
     def _record_of(self, line: Line, text: str, origin: Origin, number: int) -> Record:
-        head: dict[str, str] = {}
-        for pattern in _HEADS:
-            if match := pattern.match(text):
-                head, text = match.groupdict(""), text[match.end() :]
-                break
+        head, text = split_head(text)
         self._last_text_formatter = None
         if "role" in head:
             rank = int(head["rank"]) if head["rank"] != "?" else origin.rank
@@ -106,8 +117,7 @@ class Text:
             self._last_text_formatter = origin = origin._replace(rank=rank, role=role)
         own_time = self.time if line.labels.time else self._time_of(head) if self.trusts_clocks else None
         self.time = own_time or self.time
-        level = head.get("level") or head.get("letter") or ""
-        level = _LEVELS.get(level, level)
+        level = level_in(head)
         record = Record(self.time, level, head.get("logger", ""), text, origin, 0, (), self._source.name, number)
         node = node_of(line.labels)
         is_work = origin.text and self.boundaries.wants_progress(node) and level in ("", "INFO")
@@ -123,6 +133,7 @@ class Text:
         self.boundaries.saw_traceback(node_of(line.labels))
 
     def _continues(self, current: _Open, text: str, number: int, from_hook: bool) -> bool:
+        current.last_line = number
         if current.traceback:
             return current.traceback.take(text, number, from_hook)
         is_introduced = current.record.level in ("ERROR", "CRITICAL") or text.startswith(" ")
@@ -151,6 +162,13 @@ class Text:
             if record.logger == UNCAUGHT:
                 record = record._replace(line=traceback.exception_line or record.line)
         self._whole.append(record)
+
+    def release(self, line: int) -> list[Record]:
+        """As `take`, for a file that still grows: a record is whole if nothing was added to it after that line."""
+        for origin, current in list(self._open.items()):
+            if max(current.record.line, current.last_line) <= line:
+                self._close(self._open.pop(origin))
+        return self.take(line)
 
     def take(self, line: int | None) -> list[Record]:
         """`line` is how far the file has been read, or None if no record will go on."""

@@ -82,8 +82,13 @@ def aborted_by_watchdog(job: Job) -> list[Rank]:
 
     Collectives on a GPU return at once, so the rank itself may be waiting at a later line, such as ``loss.item()``.
     """
-    foreign = [rank for rank in job.ranks if rank.had_foreign_abort]
+    foreign = [rank for rank in job.ranks if rank.had_foreign_abort and not _had_a_gpu_fault(rank)]
     return foreign if len(foreign) > 1 or any(rank.collective for rank in foreign) else []
+
+
+def _had_a_gpu_fault(rank: Rank) -> bool:
+    sign = telling_sign(rank)
+    return sign is not None and sign.cause is Cause.GPU_FAULT
 
 
 def killed_or_crashed(job: Job) -> Verdict | None:

@@ -56,7 +56,7 @@ def error_in_line(record: Record, exception: tuple[str, str] | None, is_error: b
     kind = text.partition(":")[0] if exception else None
     is_sure = kind and (kind in ("SyntaxError", "IndentationError") or 2 * kind in record.message)
     is_sure = is_sure or (kind and record.origin.rank is not None and not record.level)  # Its traceback was cut off.
-    if record.origin.text and (is_sure or any(own.is_fatal for own, _ in found)):
+    if record.was_printed and (is_sure or any(own.is_fatal for own, _ in found)):
         certainty = Certainty.FATAL
     elif record.origin.text and sign and not record.level and sign.cause not in (None, Cause.NETWORK):
         certainty = max(certainty, Certainty.PRINTED if meaning is Meaning.CAUSE else Certainty.LOGGED)

@@ -186,10 +186,18 @@ class Stack:
         return frames_in(self.text)[::-1]
 
 
+class Answer(NamedTuple):
+    """Where the rank was when `rankfilter stacks` last asked it."""
+
+    time: str
+    frames: list[Frame]  # Outermost first.
+    file: str
+
+
 class Liveness(NamedTuple):
     """Known only on the rank's own machine."""
 
     is_alive: bool
 
 
-Evidence = Said | Started | Ended | Error | Report | Position | OpenCall | Batch | Stack | Liveness
+Evidence = Said | Started | Ended | Error | Report | Position | OpenCall | Batch | Stack | Answer | Liveness

@@ -7,12 +7,23 @@ _FRAME = re.compile(r'File "([^"\n]*)", line (\d{1,9}),? in (\S+)')
 _FUNCTIONS = "distributed_c10d.py"  # torch's collectives are defined there.
 _WAITS_FOR_OTHERS = re.compile(r"distributed_c10d\.py|nn/parallel/distributed\.py|rendezvous\.py|rankfilter/primary")
 _PLUMBING = re.compile(r"c10d_logger\.py|distributed_c10d\.py|/rankfilter/(?:comms|process)/")
+_LIBRARY = re.compile(
+    r"^<(?!string|stdin)|/(?:site|dist)-packages/|/lib(?:64)?/python3[\d.t]*/|/rankfilter/(?:comms|primary|process|write)/"
+)
 
 
 class Frame(NamedTuple):
     file: str
     line: int
     function: str
+
+    @property
+    def is_users(self) -> bool:
+        """Whether it is in the program itself, and not in Python or in an installed library."""
+        return not _LIBRARY.search(self.file)
+
+    def __str__(self) -> str:
+        return f'File "{self.file}", line {self.line}, in {self.function}'
 
 
 class Collective(NamedTuple):

@@ -1,14 +1,16 @@
-"""The collectors that look beyond the logs: at a rank's file of stacks, and at whether its process is alive."""
+"""The collectors that look beyond the logs: at a rank's files of stacks, and at whether its process is alive."""
 
 import os
 import re
 import socket
 
+import orjson
+
 from rankfilter.read.input.kinds import unpacked_name
 from rankfilter.read.record import Record, seconds
-from rankfilter.read.why.evidence import Liveness, Proof, Stack
+from rankfilter.read.why.evidence import Answer, Liveness, Proof, Stack
 from rankfilter.read.why.frames import collective_in, frames_in
-from rankfilter.schema import STACKS_SUFFIX
+from rankfilter.schema import ANSWERS_SUFFIX, STACKS_SUFFIX
 
 _LONGEST = 1 << 18  # Bytes of one launch's stacks.
 _CRASH = re.compile(r"Fatal Python error: (.*)")
@@ -50,16 +52,28 @@ def _stacks_file(start: Record) -> str:
     return os.path.splitext(unpacked_name(start.file))[0] + STACKS_SUFFIX
 
 
-def liveness_of(start: Record) -> Liveness | None:
-    """None if it can't be known from here."""
+def answer_of(start: Record) -> Answer | None:
+    """What that process last answered to `rankfilter stacks`, on whichever node."""
+    path = unpacked_name(start.file) + ANSWERS_SUFFIX
+    try:
+        with open(path, "rb") as file:
+            saved = orjson.loads(file.read(16 * _LONGEST))
+        [stack] = [own["stack"] for own in saved["processes"] if own["pid"] == start.origin.pid]
+        return Answer(saved["timestamp"], frames_in(stack), path) if saved["timestamp"] >= start.time else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def liveness_of(start: Record, last_time: str) -> Liveness | None:
+    """`last_time` is that of the process's last record. None if it can't be known from here."""
     if start.origin.node != socket.gethostname() or not start.origin.pid:
         return None
     import psutil
 
     try:
         process = psutil.Process(start.origin.pid)
-        if process.status() == psutil.STATUS_ZOMBIE or process.create_time() > seconds(start.time) + _CLOCK_SLACK:
-            return Liveness(is_alive=False)  # A process that began after the note only has the same pid.
+        if process.status() == psutil.STATUS_ZOMBIE or process.create_time() > seconds(last_time) + _CLOCK_SLACK:
+            return Liveness(is_alive=False)  # A process that began after that record only has the same pid.
         names = {os.path.basename(file.path) for file in process.open_files()}
     except psutil.NoSuchProcess:
         return Liveness(is_alive=False)

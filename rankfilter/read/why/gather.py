@@ -10,7 +10,7 @@ from rankfilter.read.launches.process import Launch, Process
 from rankfilter.read.record import Origin, seconds
 from rankfilter.read.why.evidence import Report, Worker
 from rankfilter.read.why.from_dumps import Dump, dump_in
-from rankfilter.read.why.from_machine import liveness_of, stack_of
+from rankfilter.read.why.from_machine import answer_of, liveness_of, stack_of
 from rankfilter.read.why.job import Job
 from rankfilter.read.why.sign import Meaning
 from rankfilter.read.why.state import RankState
@@ -34,10 +34,10 @@ def jobs_of(launches: Launches, sources: list[Source], note: Note, latest: int |
         else:
             dumps.setdefault(launch, []).append(dump)
     for launch in everything[-latest:] if latest else everything:
-        yield _job_of(launch, dumps.get(launch, []))
+        yield job_of(launch, dumps.get(launch, []))
 
 
-def _job_of(launch: Launch, dumps: list[Dump]) -> Job:
+def job_of(launch: Launch, dumps: list[Dump]) -> Job:
     ranks = {rank: _state_of(processes) for rank, processes in launch.ranks.items()}
     others = [_state_of([process]) for process in launch.others]
     processes = launch.processes()
@@ -83,10 +83,11 @@ def _state_of(processes: list[Process]) -> RankState:
     owner = processes[0]
     state = RankState(owner.origin)
     for process in processes:
-        if process.origin.pid in (owner.origin.pid, None):
+        if process.origin.pid in (owner.origin.pid, None) or process.is_relay:
             state.absorb(process.state)
-    if state.start:
-        for evidence in (stack_of(state.start, owner.next_start), None if state.end else liveness_of(state.start)):
+    if start := state.start:
+        liveness = None if state.end else liveness_of(start, owner.last)
+        for evidence in (stack_of(start, owner.next_start), answer_of(start), liveness):
             if evidence is not None:
                 state.take(evidence)
     return state

@@ -8,7 +8,7 @@ from rankfilter.read.launches.process import Launch
 from rankfilter.read.record import Record
 from rankfilter.read.why.evidence import Certainty, Error, Proof, Report, proof_of
 from rankfilter.read.why.frames import Collective, Frame, collective_in, frames_in, is_reporting
-from rankfilter.read.why.progress import step_of
+from rankfilter.read.why.progress import step_in_fields, step_of
 from rankfilter.read.why.sign import Meaning
 from rankfilter.read.why.state import RankState, Repeated
 from rankfilter.read.why.timeline import POLITE_ENDS, Timeline
@@ -91,7 +91,15 @@ class Rank:
         """Where it was at the end, outermost first."""
         error = self.raised or self.echo
         traced = frames_in(error.trace.rpartition("Traceback (most")[2]) if error else []
-        return traced or (self.state.stack.frames if self.state.stack else [])
+        return traced or (self.state.stack.frames if self.state.stack else []) or self.answered_frames
+
+    @property
+    def answered_frames(self) -> list[Frame]:
+        """Where `rankfilter stacks` found it, unless it has made progress or ended since."""
+        answer, state = self.state.answer, self.state
+        if not answer or state.end or any(line.time > answer.time for line in state.progress):
+            return []
+        return answer.frames
 
     @functools.cached_property
     def collective(self) -> Collective | None:
@@ -103,9 +111,18 @@ class Rank:
         return self.got_sigterm and not self.errors and any(map(is_reporting, self.frames))
 
     @property
+    def role(self) -> str:
+        return self.state.origin.role or "default"
+
+    @functools.cached_property
+    def steps(self) -> list[tuple[int, Record]]:
+        """Its last few lines that have a step. If some have it as a field, the others' texts don't count."""
+        found = [(step, line) for line in self.state.progress if (step := step_of(line)) is not None]
+        return [(step, line) for step, line in found if step_in_fields(line) is not None] or found
+
+    @property
     def step(self) -> int | None:
-        steps = map(step_of, reversed(self.state.progress))
-        return next((step for step in steps if step is not None), None)
+        return self.steps[-1][0] if self.steps else None
 
     @property
     def host(self) -> str | None:

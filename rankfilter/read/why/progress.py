@@ -11,11 +11,17 @@ _PROGRESS = re.compile(r"(?<![a-z])(?:[Ee]poch|[Ll]oss|[Bb]atch)['\"]?[ :=\[#]{1
 _LOOKED_AT = 500  # Characters.
 
 
-def step_of(record: Record) -> int | None:
-    """From a field, or else from the text."""
+def step_in_fields(record: Record) -> int | None:
     for name, value in record.fields:
         if name in STEP_FIELDS and type(value) is int and abs(value) < 1 << 63:
             return value
+    return None
+
+
+def step_of(record: Record) -> int | None:
+    """From a field, or else from the text."""
+    if (step := step_in_fields(record)) is not None:
+        return step
     match = _STEP.search(record.message, 0, _LOOKED_AT)
     return int(match[1]) if match else None
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from rankfilter.read.merge.numbers import masked
 from rankfilter.read.record import Origin, Record
 from rankfilter.read.why.evidence import (
+    Answer,
     Batch,
     Certainty,
     Ended,
@@ -24,7 +25,7 @@ from rankfilter.read.why.evidence import (
 )
 from rankfilter.read.why.sign import Meaning
 
-_LINES, _ERRORS = 5, 100
+_LINES, _ERRORS, _WARNINGS = 5, 100, 50
 
 
 @dataclass
@@ -44,10 +45,12 @@ class RankState:
     lines: list[Record] = field(default_factory=list)  # The last few.
     progress: list[Record] = field(default_factory=list)  # The last few that show progress.
     errors: collections.OrderedDict[object, Repeated] = field(default_factory=collections.OrderedDict)
+    warnings: dict[tuple[str, str], Record] = field(default_factory=dict)  # The last of each logger and text.
     positions: dict[str | None, Position] = field(default_factory=dict)  # By group.
     batch: Batch | None = None  # The profiler's last.
     open_calls: dict[object, OpenCall] = field(default_factory=dict)
     stack: Stack | None = None
+    answer: Answer | None = None
     is_alive: bool | None = None
     # What it says of others, as a launcher does.
     of_others: dict[object, Report | Error | Position] = field(default_factory=dict)
@@ -66,6 +69,8 @@ class RankState:
                 self.lines = _with(self.lines, record)
                 if is_progress and not any(record.message == other.message for other in self.progress[-1:]):
                     self.progress = _with(self.progress, record)
+                if record.level == "WARNING":
+                    self._take_warning(record)
             case Started(record):
                 self.start = record
             case Ended():
@@ -103,6 +108,8 @@ class RankState:
                 }
             case Stack():
                 self.stack = evidence
+            case Answer():
+                self.answer = evidence
             case Liveness(is_alive):
                 self.is_alive = is_alive
 
@@ -126,11 +133,19 @@ class RankState:
         for record in other.progress:
             self.progress = _with(self.progress, record)
         self.errors |= other.errors
+        self.warnings = other.warnings | self.warnings
         self.positions |= other.positions
         self.open_calls |= other.open_calls
 
     def _went_on(self, record: Record) -> bool:
         return bool(self.progress) and comes_after(self.progress[-1], record)
+
+    def _take_warning(self, record: Record) -> None:
+        key = (record.logger, masked(record.message[:1000].partition("\n")[0]))
+        self.warnings.pop(key, None)
+        self.warnings[key] = record
+        if len(self.warnings) > _WARNINGS:
+            del self.warnings[next(iter(self.warnings))]
 
     def _take_error(self, error: Error) -> None:
         key = (error.certainty, error.sign if error.is_echo else masked(error.text[:1000]))

@@ -167,9 +167,10 @@ class Timeline:
 def _is_last_in_json(error: Error, state: RankState) -> bool:
     if state.end and error.certainty > Certainty.LOGGED:
         return False  # The end note says how it ended.
-    later = [line for line in state.lines if not line.origin.text and line.time > error.record.time]
-    went_on = error.certainty is Certainty.LOGGED and any(line in state.progress for line in later)
-    return len(later) <= _CLEAN_UP_LINES and not went_on
+    later = [line for line in state.lines if not line.was_printed and line.time > error.record.time]
+    may_be_survived = error.certainty is Certainty.LOGGED or error.record.was_printed
+    went_on = any(not line.origin.text and line.time > error.record.time for line in state.progress)
+    return len(later) <= _CLEAN_UP_LINES and not (may_be_survived and went_on)
 
 
 def _last_stop(stops: list[Report]) -> list[Report]:

@@ -31,7 +31,7 @@ def _make_bar(init: Any, bar: Any, *args: Any, **kwargs: Any) -> None:
     """It draws into nothing. A disabled bar doesn't count, so a loop on `bar.n` would differ between ranks."""
     positional = len(args) > _FILE_POSITION
     file = args[_FILE_POSITION] if positional else kwargs.get("file")
-    if (file is None or is_standard_stream(file)) and _is_quiet():
+    if (file is None or is_standard_stream(file)) and is_quiet():
         if positional:
             args = (*args[:_FILE_POSITION], _Nowhere(file), *args[_FILE_POSITION + 1 :])
         else:
@@ -39,7 +39,8 @@ def _make_bar(init: Any, bar: Any, *args: Any, **kwargs: Any) -> None:
     init(bar, *args, **kwargs)
 
 
-def _is_quiet() -> bool:
+def is_quiet() -> bool:
+    """Whether this process's console shows only its errors."""
     consoles = filter(kinds.is_console, routing.root_handlers())
     filters = [routing.governing_filter(), *(rule for handler in consoles for rule in handler.filters)]
     return any(isinstance(rule, RankFilter) and not is_shown(rule) for rule in filters)

@@ -55,6 +55,10 @@ def _set_up(settings: dict[str, Any]) -> None:
         run_options.is_booting = False
     if settings.get("comms"):
         after_import(Patches(), "torch", lambda torch: _profile(settings["comms"]))
+    if settings.get("stdio"):
+        from rankfilter.startup.run.stdio import divert
+
+        divert.start(run_options.patches)
     files = [handler._template for handler in routing.root_handlers() if isinstance(handler, RankFileHandler)]
     os.environ[SETTINGS] = json.dumps({**settings, "file": files[0] if files else None})
 

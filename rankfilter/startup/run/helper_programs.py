@@ -20,7 +20,6 @@ def is_helper() -> bool:
     """Also tells later children. A launcher reads its workers' output too, but gives each a rank of its own."""
     above, me = os.environ.get(STREAMS), whoami()
     outputs = _outputs()
-    here = ",".join(f"{output.st_dev}:{output.st_ino}" for output in outputs)
     if programs.is_multiprocessing_child():
         return above == HELPER
     moved = [output for output in outputs if above and f"{output.st_dev}:{output.st_ino}" not in above.split(",")]
@@ -29,8 +28,15 @@ def is_helper() -> bool:
     else:
         helper = bool(moved) and family.is_child(me)
     helper = helper or _in_command_substitution()
-    os.environ[STREAMS] = HELPER if helper else here
+    if helper:
+        os.environ[STREAMS] = HELPER
+    else:
+        note_own_outputs()
     return helper
+
+
+def note_own_outputs() -> None:
+    os.environ[STREAMS] = ",".join(f"{output.st_dev}:{output.st_ino}" for output in _outputs())
 
 
 def _outputs() -> list[os.stat_result]:

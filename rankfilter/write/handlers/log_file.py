@@ -3,29 +3,19 @@
 import os
 from contextlib import suppress
 
-try:
-    import fcntl
-    import resource
-except ImportError:
-    fcntl = resource = None  # type: ignore[assignment]
+from rankfilter.process.descriptors import moved_high
 
 # O_NONBLOCK: a named pipe that nobody reads must not stop the job.
 _FLAGS = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
-_HIGHEST_DESCRIPTOR = 8192  # The kernel's table of descriptors reaches up to it, and is copied at each fork.
 
 
 class LogFile:
-    """An open file. Its descriptor has a high number, which the program's own files won't get after `os.closerange`."""
+    """An open file."""
 
     def __init__(self, path: str) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        self.path, self.fd = path, os.open(path, _FLAGS, 0o666)
+        self.path, self.fd = path, moved_high(os.open(path, _FLAGS, 0o666))
         self._opened = os.fstat(self.fd)
-        with suppress(AttributeError, OSError):
-            limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-            high = fcntl.fcntl(self.fd, fcntl.F_DUPFD_CLOEXEC, min(limit, _HIGHEST_DESCRIPTOR) * 15 // 16)
-            os.close(self.fd)
-            self.fd = high
 
     def status(self) -> os.stat_result | None:
         """None if the descriptor is no longer ours."""

@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 from typing import Any
@@ -10,9 +11,9 @@ from typing import Any
 from rankfilter.process import family, lifetime
 from rankfilter.write import kinds, routing
 from rankfilter.write.format.json_formatter import JsonFormatter
-from rankfilter.write.handlers import lifecycle, stacks
+from rankfilter.write.handlers import answers, lifecycle, stacks
 from rankfilter.write.handlers.base import OwnHandler, open_files
-from rankfilter.write.handlers.file_name import FileName
+from rankfilter.write.handlers.file_name import FileName, literal
 from rankfilter.write.handlers.log_file import LogFile
 from rankfilter.write.stamps import Origin, is_own, own_origin, stamp_of
 
@@ -20,6 +21,8 @@ from rankfilter.write.stamps import Origin, is_own, own_origin, stamp_of
 _CHECK_SECONDS = 0.5
 _CHECK_LINES = 500
 _GLANCE_SECONDS = 0.0002  # Whether it was deleted, the descriptor tells at little cost.
+
+after_check: list[Callable[[], object]] = []  # These run about twice a second while a rank logs, and at each error.
 
 
 class _Watch:
@@ -38,7 +41,8 @@ class RankFileHandler(OwnHandler):
 
     :param filename: may hold ``{rank}``, ``{role}``, ``{run_id}``, ``{node}``, ``{local_rank}`` and
         ``{pid}``. Folders are made as needed, and the name follows the identity if that changes.
-    :param stacks: whether a rank that gets SIGTERM or crashes in native code leaves its stacks beside the file.
+    :param stacks: whether a rank that gets SIGTERM or crashes in native code leaves its stacks beside the file,
+        and whether it answers ``rankfilter stacks``.
     """
 
     all_ranks = True
@@ -76,6 +80,8 @@ class RankFileHandler(OwnHandler):
                     self._check(origin)
             except Exception as error:
                 self._report(error)
+        elif origin["child"] and self._keeps_stacks:  # A DataLoader's worker may never log.
+            answers.get_ready(self._file_name.fill(origin["stamps"]), origin, self)
 
     def close(self) -> None:
         """Release the file. A later record opens it again, since dictConfig closes everyone's handlers."""
@@ -136,9 +142,13 @@ class RankFileHandler(OwnHandler):
         if is_own(origin) and not origin["child"]:
             family.claim()
             self._note_start(self._file, origin)
+        if is_own(origin) and self._keeps_stacks:
+            answers.get_ready(path, origin, self)
         for line in deleted:
             self._append(line)
         self._origin = origin
+        for action in after_check:
+            action()
 
     def _note_start(self, file: LogFile, origin: Origin) -> None:
         stacks_path = self._file_name.stacks_beside(file.path)
@@ -154,6 +164,10 @@ class RankFileHandler(OwnHandler):
         file, self._file, self._watch.next_glance = self._file, None, 0.0
         if file:
             file.close()
+
+    def _settings(self, origin: Origin) -> dict[str, Any]:
+        """The arguments with which another process can write to the same file."""
+        return {"filename": literal(self._file_name.fill(origin["stamps"]))}
 
     def _destination(self) -> str:
         return self._path

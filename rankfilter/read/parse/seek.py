@@ -1,0 +1,127 @@
+"""Finds the last part of a large file without reading the rest."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any, BinaryIO, NamedTuple
+
+from rankfilter.read.input.files import Source, ignore
+from rankfilter.read.parse.reader import Reader
+from rankfilter.read.record import Record
+
+_PROBE = 3_000  # Bytes on each side of a place.
+_MOST_PROBES = 400  # In one file, in search of its start notes.
+_SAMPLES = 8
+_GOLDEN = (math.sqrt(5) - 1) / 2  # Steps of this share of a file fall in with no pattern of its own.
+_WRITER = re.compile(rb'"pid": ?(\d+),[^\n]{0,300}?"seq": ?(\d+)')
+_START_NOTE = re.compile(rb'"lifecycle": ?"start"')
+
+
+def last_part(source: Source, size: int, launches: int | None = None) -> Source:
+    """About so many bytes from its end, after the start notes that stand before them: all, or those of a few."""
+    if source.size - source.start <= size or source.is_dump:
+        return source
+    with source.open() as file:
+        start = _line_at(file, source.size - size, source)
+        notes = sorted(islice(_StartNotes(file, source, start), launches))
+    return replace(source, start=start, earlier=b"".join(notes))
+
+
+def part_from(source: Source, least: Any, value_of: Callable[[Record], Any], size: int) -> Source:
+    """A last part, of `size` bytes or more, that has all records whose value is `least` or more.
+
+    It is the whole file unless the values seem to rise, which they don't where several files were joined into one.
+    """
+    while (offset := source.size - size) > source.start:
+        if (values := _values_at(source, offset, value_of)) and max(values) < least:
+            shares = sorted(number * _GOLDEN % 1 for number in range(_SAMPLES))
+            samples = (_values_at(source, source.start + int(s * (offset - source.start)), value_of) for s in shares)
+            highest = [*(max(own) for own in samples if own), max(values)]
+            return last_part(source, size) if highest == sorted(highest) else source
+        size *= 2
+    return source
+
+
+def first_time_in(source: Source) -> str:
+    """Empty if its first lines have none."""
+    return min(_values_at(source, source.start, lambda record: record.time or None), default="")
+
+
+def last_time_in(source: Source) -> str:
+    return max((record.time for record in last_records(source, 8 * _PROBE)), default="")
+
+
+def last_records(source: Source, size: int) -> list[Record]:
+    """Those in about so many bytes from the end of the file, even if `source` is less of it."""
+    with source.open() as file:
+        start = _line_at(file, source.size - size, replace(source, start=0))
+    return _records_in(source, start, source.size)
+
+
+def _values_at(source: Source, offset: int, value_of: Callable[[Record], Any]) -> list[Any]:
+    with source.open() as file:
+        start = _line_at(file, offset, source)
+        end = _line_at(file, start + _PROBE, replace(source, start=start))
+    return [value for record in _records_in(source, start, end) if (value := value_of(record)) is not None]
+
+
+def _records_in(source: Source, start: int, end: int) -> list[Record]:
+    part = replace(source, start=start, size=end, earlier=b"", advance=int, learnt={})
+    return [record for records in Reader(part, ignore).batches(1 << 20) for record in records]
+
+
+def _line_at(file: BinaryIO, offset: int, source: Source) -> int:
+    """The start of the line that holds the offset. In a line of megabytes, such as a progress bar's, the offset."""
+    if not source.start < offset < source.size:
+        return min(max(offset, source.start), source.size)
+    for reach in (_PROBE, 1 << 20):
+        begin = file.seek(max(source.start, offset - reach))
+        if (cut := file.read(offset - begin).rfind(b"\n") + 1) or begin == source.start:
+            return begin + cut
+    return offset
+
+
+class _Probe(NamedTuple):
+    offset: int
+    seqs: dict[bytes, bytes]  # By pid.
+    notes: list[bytes]  # The newest first.
+
+
+class _StartNotes:
+    """Those in a rank's file before `end`, newest first. Where one process wrote at two places, none lies between.
+
+    A restart in a container is missed if the new process has the old one's pid and has logged more than that had.
+    """
+
+    def __init__(self, file: BinaryIO, source: Source, end: int) -> None:
+        self._file, self._start, self._end = file, source.start, end
+        self._probes = 0
+
+    def __iter__(self) -> Iterator[bytes]:
+        if not (first := self._probe(self._start)).notes:
+            return
+        seen: set[bytes] = set()
+        for probe in self._probes_back_to(first):
+            yield from (note for note in probe.notes if note not in seen)
+            seen.update(probe.notes)
+
+    def _probes_back_to(self, first: _Probe) -> Iterator[_Probe]:
+        yield (later := self._probe(self._end))
+        earlier = [first]
+        while earlier:
+            probe = earlier[-1]
+            goes_on = any(int(seq) <= int(later.seqs.get(pid, -1)) for pid, seq in probe.seqs.items())
+            if goes_on or later.offset - probe.offset < _PROBE or self._probes > _MOST_PROBES:
+                yield (later := earlier.pop())
+            else:
+                earlier.append(self._probe((probe.offset + later.offset) // 2))
+
+    def _probe(self, offset: int) -> _Probe:
+        self._probes += 1
+        begin = self._file.seek(max(self._start, offset - _PROBE))
+        data = self._file.read(min(self._end, offset + _PROBE) - begin)
+        data = data[0 if begin == self._start else data.find(b"\n") + 1 : data.rfind(b"\n") + 1]
+        lines = data.splitlines(keepends=True) if b'"lifecycle"' in data else []
+        return _Probe(offset, dict(_WRITER.findall(data)), list(filter(_START_NOTE.search, reversed(lines))))

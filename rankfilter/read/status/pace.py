@@ -1,0 +1,60 @@
+"""How long a rank may be quiet before that is odd, judged by the job's own pace."""
+
+import itertools
+import statistics
+
+from rankfilter.read.merge.numbers import masked
+from rankfilter.read.parse.seek import last_records
+from rankfilter.read.record import Record, seconds
+from rankfilter.read.why.job import Job, Rank
+from rankfilter.read.why.progress import is_progress
+
+SHORTEST = 5.0  # Seconds. No shorter silence counts.
+_WITHOUT_A_PACE = 600.0  # The limit for a job that logs nothing again and again, as while it loads a model.
+_USUAL_GAPS, _LONGEST_GAPS = 10, 2  # A silence is odd if it is so many times the usual gap, and the longest.
+_HISTORY_BYTES, _HISTORIES = 1 << 20, 3
+
+
+def limits_of(ranks: list[Rank]) -> dict[Rank, float]:
+    """In seconds, for the ranks of one role. Where only a few log their steps, the others have no limit."""
+    own = {rank: limit for rank in ranks if (limit := _own_limit(rank))}
+    if not own:
+        return dict.fromkeys(ranks, _WITHOUT_A_PACE)
+    usual = statistics.median(own.values())
+    return {rank: max(own.get(rank, usual), usual) for rank in (ranks if 2 * len(own) > len(ranks) else own)}
+
+
+def _own_limit(rank: Rank) -> float | None:
+    lines = rank.state.progress
+    if len(lines) < 3:  # Any line that it repeats shows a pace too.
+        last = masked(rank.state.lines[-1].message) if rank.state.lines else ""
+        lines = [line for line in rank.state.lines if masked(line.message) == last]
+    if len(gaps := _gaps(lines)) < 2:
+        return None
+    return max(SHORTEST, _USUAL_GAPS * statistics.median(gaps), _LONGEST_GAPS * max(gaps[1:]))
+
+
+def limit_by_pauses(job: Job, ranks: list[Rank]) -> float:
+    """A job may pause now and then, to save or to evaluate. So this looks further back in a few of the ranks' files."""
+    longest = 0.0
+    for rank in ranks[:_HISTORIES]:
+        for process in job.launch.ranks.get(rank.number, [])[:1] if rank.number is not None else ():
+            lines = [line for line in last_records(process.source, _HISTORY_BYTES) if line.origin == process.origin]
+            steps = [place for place, line in enumerate(lines) if line.time >= process.first and is_progress(line)]
+            if len(steps) > 2:  # The first steps may be slow for once, as when they are compiled.
+                longest = max([longest, *_gaps(lines[steps[2] :])])
+    return _LONGEST_GAPS * longest
+
+
+def _gaps(lines: list[Record]) -> list[float]:
+    return [later - time for time, later in itertools.pairwise(seconds(line.time) for line in lines if line.time)]
+
+
+def stride_of(rank: Rank) -> tuple[int, float] | None:
+    """How many steps lie between two of its lines, and the seconds that a step takes."""
+    pairs = [(one, other) for one, other in itertools.pairwise(rank.steps) if other[0] > one[0]]
+    if not pairs:
+        return None
+    strides = [later - step for (step, _), (later, _) in pairs]
+    times = [seconds(later.time) - seconds(line.time) for (_, line), (_, later) in pairs]
+    return statistics.median_high(strides), sum(times) / sum(strides)

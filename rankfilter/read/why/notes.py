@@ -1,0 +1,41 @@
+"""What is worth knowing about a launch though it is no failure."""
+
+from typing import Literal, NamedTuple
+
+from rankfilter.read.record import Record
+from rankfilter.read.why.job import Job, Rank
+from rankfilter.read.why.progress import step_of
+
+_MOST = 10
+
+
+class JobNote(NamedTuple):
+    kind: Literal["lone_warning"]
+    ranks: list[Rank]
+    step: int | None
+    message: str
+
+
+def notes_of(job: Job, since: str = "") -> list[JobNote]:
+    """`since` is the time from which most ranks' files have been read, if that is not their start."""
+    return _lone_warnings(job, since)
+
+
+def _lone_warnings(job: Job, since: str) -> list[JobNote]:
+    """Those of at most a quarter of a role's ranks. Many libraries warn on rank 0 alone, so those come last."""
+    by_role: dict[str, list[Rank]] = {}
+    for rank in job.ranks:  # On a filtered console, the other ranks' warnings aren't to be seen.
+        if rank.state.start or any(line.level not in ("ERROR", "CRITICAL") for line in rank.state.lines):
+            by_role.setdefault(rank.role, []).append(rank)
+    lone: list[tuple[list[Rank], Record]] = []
+    for ranks in by_role.values():
+        raised: dict[tuple[str, str], list[Rank]] = {}
+        for rank in ranks:
+            for key in rank.state.warnings:
+                raised.setdefault(key, []).append(rank)
+        for key, few in raised.items():
+            last = max((rank.state.warnings[key] for rank in few), key=lambda record: record.time)
+            if len(few) < len(ranks) and len(few) <= max(1, len(ranks) // 4) and last.time >= since:
+                lone.append((few, last))
+    lone.sort(key=lambda pair: (any(rank.number for rank in pair[0]), pair[1].time), reverse=True)
+    return [JobNote("lone_warning", few, step_of(last), last.message[:1000]) for few, last in lone[:_MOST]]
