@@ -89,16 +89,21 @@ class Source:
             return open(next((entry.path for entry in entries if entry.inode() == self.inode), self.path), "rb")
 
     def whole_lines(self) -> "Source":
-        """Without a last line that is still being written. A progress bar never ends its line, so a long one counts."""
-        end = self.size
+        """Without a last line that is still being written."""
         with self.open() as file:
-            while end > self.start and not self.is_dump:
-                begin = file.seek(max(self.start, end - 8192))
-                data = file.read(end - begin)
-                if cut := data.rfind(b"\n") + 1 or (data.rfind(b"\r") + 1 if self.size - end > 65_536 else 0):
-                    return replace(self, size=begin + cut)
-                end = begin
-        return replace(self, size=end)
+            return self if self.is_dump else replace(self, size=end_of_last_line(file, self.start, self.size))
+
+
+def end_of_last_line(file: BinaryIO, start: int, size: int) -> int:
+    """A progress bar never ends its line, so there the end of a long run of its states counts."""
+    end = size
+    while end > start:
+        begin = file.seek(max(start, end - 4096))
+        data = file.read(end - begin)
+        if cut := data.rfind(b"\n") + 1 or (data.rfind(b"\r") + 1 if size - end > 65_536 else 0):
+            return begin + cut
+        end = begin
+    return start
 
 
 def _next_block(file: BinaryIO, start: int, size: int, end: int) -> tuple[bytes, int]:

@@ -10,17 +10,18 @@ import stat
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import BinaryIO, NamedTuple
 
-from rankfilter.read.input.files import NotALog, Note, Source, files_at, ignore, open_source
+from rankfilter.read.input.files import NotALog, Note, Source, end_of_last_line, files_at, ignore, open_source
 from rankfilter.read.input.kinds import unrotated_name
 from rankfilter.schema import STACKS_SUFFIX
 
 SAMPLE_BYTES = 1 << 18  # So much of a pipe's beginning is kept, to learn its prefixes from.
 
 _MARK_BYTES = 256
+_LOOK_AGAIN = (0, 0, 0)  # The status of no file.
 _PIPE_TURN = 0.05  # Seconds for which a pipe is read at one look.
 _MEMORY = 60.0  # Seconds for which a log is remembered when no file holds it, as while it is being compressed.
 
@@ -86,6 +87,7 @@ class Follower:
                 with suppress(OSError), source.open() as file:
                     (log := Log(source.start)).move_to(file, source.size)
                     self._logs.setdefault(self._first_name(source.name), []).append(log)
+                    self._files[source.name] = _File(_LOOK_AGAIN, source, log)
 
     @contextmanager
     def news(self, last_time: bool = False) -> Iterator[dict[Log, Source]]:
@@ -126,28 +128,29 @@ class Follower:
         return first if first == name or first in self._logs or os.path.exists(first) else name
 
     def _look_at(self, name: str, known: _File | None, spool: str, last_time: bool, news: dict[Log, Source]) -> None:
-        with open(name, "rb", buffering=0) as file:  # Over NFS, only opening a file gives its true size.
+        with ExitStack() as stack:
+            # Over NFS, only opening a file gives its true size.
+            file: BinaryIO = stack.enter_context(open(name, "rb", buffering=0))
             now = os.fstat(file.fileno())
-            status = (now.st_ino, now.st_size, now.st_mtime_ns)
+            status, size = (now.st_ino, now.st_size, now.st_mtime_ns), now.st_size
             if known and known.status == status and not (last_time and known.log):
                 self._files[name] = known
                 return
             source, log = (known.source, known.log) if known else (None, None)
-            has_grown = source and log and source.path == name and source.inode == now.st_ino and log.is_in(file, False)
-        if source and has_grown:
-            source = replace(source, size=now.st_size, modified=now.st_mtime)
-        elif source := self._opened(name, spool, is_new=not known):
-            log = self._log_in(source)
-        if source and log and log.position < source.size:
-            new = replace(source, start=log.position)
-            new = new if last_time else new.whole_lines()
-            if log in news:  # The file and its copy both have new lines. The next look takes the rest.
-                status = (0, 0, 0)
-            elif new.size > new.start:
-                with source.open() as plain:
-                    log.move_to(plain, new.size)
-                news |= {} if name in self._old_parts else {log: new}
-        self._files[name] = _File(status, source, log if source and log and log.first_bytes else None)
+            if not (source and log and (source.path, source.inode) == (name, now.st_ino) and log.is_in(file, False)):
+                self._files[name] = _File(status)
+                if not (source := self._opened(name, spool, is_new=not known)):
+                    return
+                file = stack.enter_context(source.open())  # It may be an unpacked copy.
+                log, size = self._log_in(source, file), source.size
+            start = log.position
+            if log in news:  # The file and its copy may both have new lines. The next look takes the rest.
+                status = _LOOK_AGAIN
+            elif (end := size if last_time else end_of_last_line(file, start, size)) > start:
+                log.move_to(file, end)
+                if name not in self._old_parts:
+                    news[log] = replace(source, start=start, size=end, modified=now.st_mtime)
+            self._files[name] = _File(status, source, log if log.first_bytes else None)
 
     def _opened(self, name: str, spool: str, is_new: bool) -> Source | None:
         try:
@@ -158,11 +161,10 @@ class Follower:
             return None
         return source if source.size > source.start and not source.is_dump else None
 
-    def _log_in(self, source: Source) -> Log:
+    def _log_in(self, source: Source, file: BinaryIO) -> Log:
         first_name = self._first_name(source.name)
         logs = self._logs.setdefault(first_name, [])
-        with source.open() as file:
-            known = next((log for log in logs if log.first_bytes and log.is_in(file, first_name != source.name)), None)
+        known = next((log for log in logs if log.first_bytes and log.is_in(file, first_name != source.name)), None)
         if not known:
             logs.append(known := Log(source.start, source.start))
         return known

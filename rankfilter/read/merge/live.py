@@ -51,7 +51,8 @@ class LiveFold:
     def _turns(self, news: dict[Log, Source]) -> Iterator[list[Record]]:
         """The new records, some of each file at a time."""
         for log, source in news.items():
-            self._readers.setdefault(log, _LogReader(self._note)).expect(log, source)
+            reader = self._readers.get(log) or self._readers.setdefault(log, _LogReader(self._note))
+            reader.expect(log, source)
         size = max(4096, _TURN_BYTES // max(len(news), 1))
         unread = {self._readers[log]: source.blocks(size, self._note) for log, source in news.items()}
         while unread:
@@ -68,10 +69,13 @@ class LiveFold:
         self._readers = {log: reader for log, reader in self._readers.items() if not log.is_gone}
 
     def _ripe(self, now: float) -> list[Event]:
-        ripe, waiting, arrivals = [], [], {}
+        ripe: list[Event] = []
+        waiting: list[Event] = []
+        arrivals = {}
         for event in self._window.take_all():
             since = min(self._arrivals.get(id(record), now) for record in event.records)
-            if now - since >= WAIT:
+            has_all_ranks = len(event.records) == event.records[0].origin.world_size
+            if now - since >= WAIT or (has_all_ranks and not waiting):
                 ripe.append(event)
             else:
                 waiting.append(event)

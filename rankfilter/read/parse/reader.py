@@ -47,7 +47,7 @@ class Reader:
         for block in self._source.blocks(block_size, self._note):
             self._source.advance(len(block.data))
             position += len(block.data)
-            if skimmed:
+            if skimmed and block.data is not self._source.earlier:
                 is_last = position >= self._source.size
                 starts, lines = skim.skimmed(block, lambda: survey_of(self._source).disabled, errors, is_last)
                 records = self._read(lines, skim.numbers_of(block, starts), all(map(skim.is_all_json, lines)))

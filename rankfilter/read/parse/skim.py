@@ -7,6 +7,7 @@ lines around anything that may be a sign.
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from rankfilter.read.input.files import Block
@@ -15,7 +16,8 @@ from rankfilter.read.parse.anchors import Anchors, places_of
 from rankfilter.read.parse.prefixes import COLOUR, TIME, any_prefix
 from rankfilter.read.why.signs import SIGNS
 
-_AROUND = 8  # Lines before and after one that matters, and at the end of each writer's.
+_AROUND = 8  # Lines before and after one that matters.
+_LAST = 5  # A rank's state keeps no more of its last lines.
 _AFTER_A_FRAME = 400  # Many ranks' tracebacks may be mixed, so a frame's exception may come much later.
 _FILE_START, _FILE_END = 100, 300
 _IN_A_TRACEBACK = (b"Traceback (most recent", b'", line ')
@@ -88,7 +90,7 @@ def _json_writers(data: bytes, records: int) -> set[bytes]:
 def _in_json(data: bytes, writers: set[bytes], errors: bool) -> Iterator[int]:
     for writer in writers:
         yield _start_of(data, data.find(writer))
-        yield from _last_lines_with(writer, data)
+        yield from islice(_last_lines_with(writer, data), None if errors else 1)
     if writers and errors:
         yield from next(filter(None, (list(_last_lines_with(word, data)) for word in _STEP_WORDS)), ())
         yield from _one_of_each_warning(data, has_one_writer=len(writers) == 1)
@@ -109,7 +111,7 @@ def _in_json(data: bytes, writers: set[bytes], errors: bool) -> Iterator[int]:
 
 def _last_lines_with(text: bytes, data: bytes) -> Iterator[int]:
     end = len(data)
-    for _ in range(_AROUND):
+    for _ in range(_LAST):
         if (found := data.rfind(text, 0, end)) < 0:
             break
         yield (end := _start_of(data, found))

@@ -10,7 +10,7 @@ from rankfilter.read.parse.seek import first_time_in, last_part
 from rankfilter.read.why.gather import job_of
 from rankfilter.read.why.job import Job
 
-_ALL_FILES_BYTES = 24 << 20
+_ALL_FILES_BYTES = 16 << 20
 _LEAST_BYTES = 8192  # Of each file.
 _SAMPLED_FILES = 31
 
