@@ -16,13 +16,17 @@ CLASH_PREFIX = "extra_"
 
 # In place of a rank file's own suffix, for the file of its Python stacks.
 STACKS_SUFFIX = ".stacks"
-# After a rank file's name, for what its processes last answered to `rankfilter stacks`.
+# The same for what its processes last answered to `rankfilter stacks`.
 ANSWERS_SUFFIX = ".live.stacks"
 # A process that is ready to answer has a file of this name in memory. Its first line says who the process is.
 ANSWER_FILE = "rankfilter-stacks"
-# Above SIGRTMIN. Python answers the first signal when it next runs. The second is answered from C, at once.
-ASK_PYTHON, ASK_C = 17, 18
+# Above SIGRTMIN. Python answers the first signal when it next runs. The second is answered from C, at once. The third
+# is like the first, but also wakes a thread that waits for a lock.
+ASK_PYTHON, ASK_C, ASK_WAITER = ASK_SIGNALS = (17, 18, 19)
 END_OF_ANSWER = b"\0"
+
+# On Ray, the run id begins so unless the user names one. And a worker's console lines end with a field of this name.
+RAY_RUN_PREFIX, RAY_TAG = "ray-", "ray_tag"
 
 # rankfilter's own records come from this logger name.
 OWN_LOGGER = "rankfilter"
@@ -43,7 +47,14 @@ class Preset:
     renames: dict[str, str] = field(default_factory=dict)
     constants: dict[str, str] = field(default_factory=dict)
     time_field: str | None = None  # Repeats the timestamp under this name.
+    objects: frozenset[str] = frozenset()  # It takes only objects under these names, so other values get CLASH_PREFIX.
 
+
+_ECS_OBJECTS = """
+    agent client cloud container data_stream destination device dll dns ecs email error event faas file group host http
+    labels log network observer orchestrator organization package process registry related rule server service source
+    span threat tls trace transaction url user user_agent volume vulnerability
+"""
 
 PRESETS = {
     "ecs": Preset(
@@ -56,6 +67,7 @@ PRESETS = {
             "exc_info": "error.stack_trace",
         },
         constants={"ecs.version": "1.6.0"},
+        objects=frozenset(_ECS_OBJECTS.split()),
     ),
     # Google's agents read a time given as text from `time`, and Error Reporting reads `stack_trace`.
     "gcp": Preset(renames={"level": "severity", "exc_info": "stack_trace"}, time_field="time"),

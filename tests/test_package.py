@@ -43,7 +43,7 @@ def test_public_names_are_those_that_were_promised():
         *("emit", "read", "checksum", "Event", "StepEnd", "WeightChecksum", "UnknownEvent", "Entry", "Analyzer"),
         *("RULES", "Finding", "CheckFailed"),
     }
-    assert COMMANDS == ("run", "doctor", "merge", "why", "status", "stacks", "comms", "check", "report")
+    assert COMMANDS == ("run", "doctor", "merge", "why", "status", "stacks", "ship", "comms", "check", "report")
     assert all(
         getattr(part, name) for part in (rankfilter, rankfilter.comms, rankfilter.events) for name in part.__all__
     )

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-COMMANDS = ("run", "doctor", "merge", "why", "status", "stacks", "comms", "check", "report")
+COMMANDS = ("run", "doctor", "merge", "why", "status", "stacks", "ship", "comms", "check", "report")
 
 
 class _Version(argparse.Action):

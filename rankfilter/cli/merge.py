@@ -110,11 +110,15 @@ class _Merge:
         live = LiveFold(follower, launches, self._args.exact, self._selection.before_folding, note)
         live.add([record for event in fresh for record in event.records])
         sys.stdout.flush()
-        for events in live.batches():
-            self.write(self._selection.of(events))
-            sys.stdout.flush()
-            if output.has_no_reader():
-                return
+        try:
+            for events in live.batches():
+                self.write(self._selection.of(events))
+                sys.stdout.flush()
+                if output.has_no_reader():
+                    return
+        except KeyboardInterrupt:
+            self.write(self._selection.of(live.rest()))
+            raise
 
 
 def _write_json(events: list[Event]) -> None:

@@ -59,7 +59,7 @@ def _gather(sources: list[Source], notes: output.Notes) -> dict[str, Any]:
     jobs = {job.launch: job for job in jobs_of(launches, sources, notes, latest=_LAUNCHES)}
     everything = launches.all or list(jobs)
     verdicts = {launch: judge(jobs[launch], time.time()) for launch in reversed(jobs)}
-    pictures, has_events = {launch: Picture(launch) for launch in everything[-_PICTURES:]}, False
+    pictures, has_events = {launch: Picture(launch, verdicts[launch]) for launch in everything[-_PICTURES:]}, False
     excerpt = Excerpt({(launch.number, rank.number) for launch, found in verdicts.items() for rank in found.culprits})
     for event in itertools.chain.from_iterable(fold(sources, launches, False, None, notes)):
         launch, records = event.launch, event.records
@@ -69,11 +69,10 @@ def _gather(sources: list[Source], notes: output.Notes) -> dict[str, Any]:
             pictures[launch].add(records)
     timed = next(filter(is_profiled, reversed(everything)), None)
     measured = timings(sources, launches, timed, notes) if timed else Timings([], [], False)
+    parts = (part for source in sources for part in source.with_its_parts())
     # The fold has noted all that is passed over, and under the files' own names.
     findings = (
-        check.lines(check_offline([source.path for source in sources if not source.is_dump], ignore))
-        if has_events
-        else []
+        check.lines(check_offline([part.path for part in parts if not part.is_dump], ignore)) if has_events else []
     )
 
     def part(launch: Launch) -> dict[str, Any]:
@@ -85,6 +84,7 @@ def _gather(sources: list[Source], notes: output.Notes) -> dict[str, Any]:
             "about": why.about(report, len(everything)),
             "sections": why.sections(report),
             "bands": bands,
+            "role": picture and picture.role,
             "ticks": picture and bands and picture.ticks(),
         }
 

@@ -17,6 +17,7 @@ from rankfilter.identity.ranks import parse_ranks
 from rankfilter.startup.configure import FORMATS, checked_config
 from rankfilter.startup.run import boot
 from rankfilter.write.filter.rule import parse_level, parse_quiet_level
+from rankfilter.write.handlers.rotation import parse_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of the console; the files are always JSON (default: auto, text on a terminal and JSON elsewhere)",
     )
     parser.add_argument("--quiet-level", metavar="L", help="what the other ranks still say (default: ERROR)")
+    parser.add_argument("--max-bytes", metavar="N", help="begin a new rank file at this size, such as 500M")
+    parser.add_argument("--backup-count", metavar="N", type=int, help="keep only so many full ones (default: all)")
     parser.add_argument("--prints", action="store_true", help="turn printed lines into records too")
     parser.add_argument(
         "--stdio",
@@ -57,6 +60,11 @@ def main(args: argparse.Namespace) -> int:
             raise ValueError(f"--{flag.replace('_', '-')}: it is empty; is a shell variable not set?")
     if args.stall_after is not None and not (args.comms and args.stall_after > 0):
         raise ValueError(f"--stall-after: it needs --comms and a number of seconds above 0, got {args.stall_after}")
+    rotation = {} if args.max_bytes is None else {"max_bytes": parse_size("--max-bytes", args.max_bytes)}
+    if args.backup_count is not None:
+        if not rotation or args.backup_count < 0:
+            raise ValueError(f"--backup-count: it needs --max-bytes and a number from 0 up, got {args.backup_count}")
+        rotation["backup_count"] = args.backup_count
     if args.stdio and sys.platform != "linux":
         raise ValueError("--stdio: it works on Linux only")
     if args.level:
@@ -77,6 +85,7 @@ def main(args: argparse.Namespace) -> int:
     if args.config:
         checked_config(args.config)
     flags = {name: getattr(args, name) for name in ("level", "format", "quiet_level", "prints", "stdio")}
+    flags["rotation"] = rotation
     stall_after = (args.stall_after or 300) if args.comms else None
     os.environ.update(boot.environment(config=args.config and os.path.abspath(args.config), comms=stall_after, **flags))
     try:

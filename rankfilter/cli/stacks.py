@@ -19,6 +19,7 @@ from rankfilter.cli import output
 from rankfilter.identity.owner import host_name
 from rankfilter.identity.ranks import named
 from rankfilter.read.input.files import opened
+from rankfilter.read.input.follow import is_pipe
 from rankfilter.read.status.latest import latest_in
 from rankfilter.read.why.frames import Frame
 from rankfilter.read.why.job import Rank
@@ -50,6 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     if sys.platform != "linux":
         raise ValueError("this command works on Linux only; run it on the job's nodes")
+    if any(map(is_pipe, args.paths)):
+        raise ValueError("a pipe doesn't say which processes to ask; give the job's rank files or their folder")
     from rankfilter.read.status.ask import ask
 
     with output.notes(args) as note, opened(args.paths, note) as sources:

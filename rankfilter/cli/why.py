@@ -98,10 +98,13 @@ def _while_running(job: Job) -> dict[str, Any]:
     if not (standing.is_alarming or standing.waiting):
         return {}
     said = sentences_of(standing)
-    advice = "Look at what those ranks were doing. " + ASK_FOR_STACKS
-    if standing.has_stopped and not any(rank.state.is_alive for rank in job.ranks):
+    has_stacks = any(rank.answered_frames for rank in job.ranks)
+    advice = "Look at where the odd ranks are. " + (
+        "The others may only wait for them." if has_stacks else ASK_FOR_STACKS
+    )
+    if standing.has_stopped and not has_stacks and not any(rank.state.is_alive for rank in job.ranks):
         advice = "The job may hang, or may have been killed whole. The scheduler knows which. " + ASK_FOR_STACKS
-    found = {"summary": " ".join(said), "behind": numbers_of(standing.behind), "silent": _nodes(standing.silent)}
+    found = {"summary": " ".join(said), "behind": numbers_of(standing.behind), "silent": _nodes(list(standing.silent))}
     return found | ({"advice": advice} if standing.is_alarming else {})
 
 
@@ -166,11 +169,13 @@ def sections(report: dict[str, Any]) -> dict[str, list[str]]:
     newest_first = "most recent call first" in (report["traceback"] or "")
     error = (report["error"] or "").splitlines()
     places = [f"{as_ranges(own['ranks']) or '?'}: {own['place']}" for own in report["places"]]
+    roles = {own["role"] for own in report["blamed"]} - {None, "default"}
+    role = f"{roles.pop()} " if len(roles) == 1 else ""
     action = f" (action: {report['action']})" if report["action"] else ""
     texts = {
         "what to do": textwrap.wrap(report["advice"] or "", 100),
         "cause": [report["cause"] + action] if report["cause"] else [],
-        "culprits": _where(report["nodes"]),
+        "culprits": [role + where for where in _where(report["nodes"])],
         "error": error if len(error) <= 3 else [*error[:2], error[-1]],
         "where": trace[:_TRACE_LINES] if newest_first else trace[-_TRACE_LINES:],
         "last lines": [line.partition("\n")[0] for line in report["last_lines"][-3:]],

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from rankfilter.identity import launchers, owner, programs
+from rankfilter.identity import launchers, owner, programs, ray
 from rankfilter.identity.launchers import Reading, Variables
 from rankfilter.identity.ranks import Position
 
@@ -64,6 +64,11 @@ def set_identity(**values: int | str | None) -> None:
     _refresh()
 
 
+def look_again() -> None:
+    """Work the identity out afresh, for a change that no variable shows."""
+    _refresh()
+
+
 def set_configured_role(role: str | None) -> str | None:
     """Name a role that beats the launcher's but not RANKFILTER_ROLE. Returns the one that it replaces."""
     global _configured_role
@@ -92,15 +97,22 @@ def _checked(name: str, value: Any) -> int | str | None:
 def detect(env: Variables) -> Place:
     """Work the identity out afresh. Afterwards `env` tells what was read and what was disbelieved."""
     found = _resolve(Variables({}) if programs.is_launcher() else env)
+    role_name = env.text("RANKFILTER_ROLE") or _configured_role or env.text("ROLE_NAME")
+    if launchers.is_ray_actor(env):  # Each group of actors counts from 0, so a rank needs a role to be unique.
+        role_name = (
+            role_name or env.text("WG_PREFIX") or (None if found.source == "set_identity" else ray.actor_class())
+        )
+        if found.role_rank is None:
+            found = replace(found, role_rank=found.rank, role_size=found.world_size)
     detected = Identity(
         rank=found.rank,
         local_rank=found.local_rank,
         world_size=found.world_size,
-        role=env.text("RANKFILTER_ROLE") or _configured_role or env.text("ROLE_NAME") or DEFAULT_ROLE,
+        role=role_name or DEFAULT_ROLE,
         role_rank=found.role_rank,
         node=owner.host_name(),
         node_rank=env.number(*launchers.NODE_RANKS),
-        run_id=env.text("RANKFILTER_RUN_ID", *launchers.RUN_IDS),
+        run_id=env.text("RANKFILTER_RUN_ID") or ray.job() or env.text(*launchers.RUN_IDS),
         source=found.source,
     )
     me = replace(detected, **_stated)

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from rankfilter.identity import programs
+
 
 class Launcher(NamedTuple):
     """The names of one launcher's variables; empty where it has none."""
@@ -108,7 +110,12 @@ def _agree(one: Reading, other: Reading) -> bool:
 def _readings(env: Variables) -> Iterator[Reading]:
     """Every believable reading of the environment, best first."""
     torch = _read(env, TORCH)
-    others = [reading for row in LAUNCHERS if (reading := _read(env, row)).rank is not None]
+    torch = replace(torch, local_size=torch.local_size or env.number("LOCAL_SIZE") or None)  # DeepSpeed's name for it.
+    is_on_ray = is_ray_actor(env)
+    torch = _on_ray(env, torch) if is_on_ray else torch
+    # Slurm or MPI may have started Ray's nodes, and a worker inherits the number of its node's task.
+    rows = [row for row in LAUNCHERS if not is_on_ray or row.rank.startswith(("HOROVOD", "JAX"))]
+    others = [reading for row in rows if (reading := _read(env, row)).rank is not None]
     local, node = torch.local_rank, env.number("NODE_RANK")
     several = env.number("WORLD_SIZE") != 1
     # Lightning sets LOCAL_RANK and NODE_RANK but never RANK, so it can leave a pod's RANK standing.
@@ -134,6 +141,20 @@ def _readings(env: Variables) -> Iterator[Reading]:
         yield from others
         yield replace(torch, source=None, not_first=several and bool(local or node))
     yield Reading(local_rank=env.number("PJRT_LOCAL_PROCESS_RANK"))
+
+
+def is_ray_actor(env: Variables) -> bool:
+    return programs.is_ray_worker() or env.text("WG_BACKEND") == "ray"
+
+
+def _on_ray(env: Variables, torch: Reading) -> Reading:
+    """Ray shows each actor only its own GPU. So verl and OpenRLHF set LOCAL_RANK to 0 on every rank."""
+    if torch.rank is not None and (size := env.number("RAY_LOCAL_WORLD_SIZE")):
+        return replace(torch, local_rank=torch.rank % size, local_size=size)
+    if torch.rank and torch.local_rank == 0 and not torch.local_size:
+        env.doubts["LOCAL_RANK"] = "on Ray, it is the number of the actor's GPU"
+        return replace(torch, local_rank=None)
+    return torch
 
 
 def _read(env: Variables, row: Launcher) -> Reading:

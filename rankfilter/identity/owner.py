@@ -2,6 +2,7 @@
 
 import os
 
+from rankfilter.identity import programs
 from rankfilter.identity.launchers import Reading, Variables
 
 OWNER = "RANKFILTER_OWNER"
@@ -25,6 +26,8 @@ def read(env: Variables) -> tuple[int | None, Reading]:
         return None, Reading()
     try:
         pid, *values = (int(number) if number else None for number in numbers.split(","))
+        if programs.is_ray_worker() and pid != os.getpid():  # It has only inherited the variable from a driver.
+            return None, Reading()
         claimed = Reading(OWNER, *values)  # type: ignore[arg-type]
         # A job that resubmits itself hands its environment on to ranks that are nobody's children.
         if os.name == "posix":  # Elsewhere, signal 0 is not harmless.

@@ -8,13 +8,15 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 VARIABLE = "RANKFILTER_STDIO"  # The files that some relay reads, so that child processes know them too.
 
 OPENING, CLOSING = b"\x1b_rankfilter", b"\x1b\\"
 MARK = re.compile(rb"\x1b_rankfilter([^\x1b]*)\x1b\\")
-BEGIN, END, FLUSH = (OPENING + word + CLOSING for word in (b"[", b"]", b"flush"))
+BEGIN, END = (OPENING + word + CLOSING for word in (b"[", b"]"))  # Around what is logged already.
+BEGIN_ERROR, END_ERROR = (OPENING + word + CLOSING for word in (b"<", b">"))  # Around the lines of one error.
+FLUSH = OPENING + b"flush" + CLOSING  # The relay answers when it has dealt with all that came before.
 
 relayed = set(os.environ.get(VARIABLE, "").split())
 
@@ -40,9 +42,13 @@ def introduction(who: object) -> bytes:
     return OPENING + json.dumps(who).encode() + CLOSING
 
 
-@contextmanager
-def logging_to_the_console() -> Iterator[None]:
+def logging_to_the_console() -> AbstractContextManager[None]:
     """The same for all that is written inside the block, where that is done by someone else's code."""
+    return between(BEGIN, END)
+
+
+@contextmanager
+def between(first: bytes, last: bytes) -> Iterator[None]:
     descriptors = {name_of(fd): fd for fd in (1, 2) if is_relayed(fd)}.values()
 
     def mark(which: bytes) -> None:
@@ -53,8 +59,8 @@ def logging_to_the_console() -> Iterator[None]:
             with suppress(OSError):
                 os.write(fd, which)
 
-    mark(BEGIN)
+    mark(first)
     try:
         yield
     finally:
-        mark(END)
+        mark(last)

@@ -6,7 +6,7 @@ import logging
 import re
 from typing import Any, NamedTuple
 
-from rankfilter.schema import STDIO_LOGGERS
+from rankfilter.schema import OWN_LOGGER, STDIO_LOGGERS
 
 STEP_FIELDS = ("step", "global_step", "iteration")
 
@@ -51,6 +51,14 @@ class Record(NamedTuple):
     def field(self, name: str) -> Any:
         """The value of a field, or None."""
         return next((value for key, value in self.fields if key == name), None)
+
+    def as_start_note(self) -> "Record | None":
+        """Itself if it is one. The note at the top of a later part of a file stands for the start that it names."""
+        kind = self.field("lifecycle") if self.logger == OWN_LOGGER else None
+        if kind == "continued" and (started := parse_time(str(self.field("started")))):
+            fields = tuple((name, "start" if name == "lifecycle" else value) for name, value in self.fields)
+            return self._replace(time=started, fields=fields)
+        return self if kind == "start" else None
 
     @property
     def was_printed(self) -> bool:

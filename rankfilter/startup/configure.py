@@ -35,6 +35,7 @@ class RunOptions:
     cwd: str | None = None
     format: str = "auto"
     quiet_level: int | str | None = None
+    rotation: dict[str, Any] = field(default_factory=dict)  # The arguments of the rank files for that.
     is_booting: bool = False  # The call is `run`'s own.
     patches: Patches = field(default_factory=Patches)  # What it changed besides logging.
 
@@ -132,7 +133,7 @@ def build_default(level: int | None, folder: str | None, format: str, quiet_leve
     handlers: list[logging.Handler] = [ConsoleHandler()]
     handlers[0].setFormatter(TextFormatter() if format == "text" else JsonFormatter())
     if folder is not None:
-        handlers.append(file := RankFileHandler(os.path.join(folder, FILE_NAME)))
+        handlers.append(file := RankFileHandler(os.path.join(folder, FILE_NAME), **run_options.rotation))
         file._begin()
     logging.root.handlers.extend(handlers)
     return [made, *handlers]
@@ -162,7 +163,10 @@ def _place_files(config: dict[str, Any], folder: str | None) -> None:
             entry["filename"] = os.path.join(literal(run_options.cwd), os.path.expanduser(entry["filename"]))
     if not files and (folder := folder or _folder_of_run()):
         config["handlers"]["rankfilter.file"] = {"()": RankFileHandler, "filename": os.path.join(folder, FILE_NAME)}
+        files = [config["handlers"]["rankfilter.file"]]
         config["root"]["handlers"] = [*(config["root"].get("handlers") or ()), "rankfilter.file"]
+    for entry in files:
+        entry.update(run_options.rotation)
 
 
 def _build_from_config(name: str, config: dict[str, Any]) -> list[Any]:

@@ -8,7 +8,7 @@ from rankfilter.identity.current import set_configured_role, whoami
 from rankfilter.process import family
 from rankfilter.process.imports import after_import
 from rankfilter.process.patches import Patches
-from rankfilter.startup import signals
+from rankfilter.startup import ray, signals
 from rankfilter.write import hooks, kinds, routing
 from rankfilter.write.handlers import answers, stacks
 from rankfilter.write.handlers.rank_file import RankFileHandler, begin_all
@@ -46,6 +46,7 @@ class SetUp:
         if any(isinstance(made, RankFileHandler) and made._keeps_stacks for made in self._made):
             signals.keep_the_stack_dump(self._patches)
         after_import(self._patches, "torch.distributed.distributed_c10d", self._watch_for_a_group)
+        ray.adapt(self._patches)
         family.claim()
 
     def restore_loggers(self) -> None:

@@ -118,6 +118,26 @@ def test_last_words_and_the_exit_status_are_kept(end, status):
     assert sorted(text for _, text in stored(1)) == ["free(): invalid pointer", "step 1"]
 
 
+def test_error_of_several_lines_and_the_text_of_exit_show_but_a_metric_does_not():
+    code = """
+        try: raise ValueError("first\\nsecond")
+        except ValueError: traceback.print_exc()
+        print("[epoch 3] error: 0.05\\nassertion checks: 0 failed", file=sys.stderr)
+        sys.exit("no such config")
+    """
+    lines = run(code, rank=1, status=1).stderr.splitlines()
+    assert lines[-3:] == ["[rank1]:ValueError: first", "[rank1]:second", "[rank1]:no such config"]
+
+
+def test_flood_is_stored_whole_and_its_error_is_found():
+    run(
+        "for n in range(100_000): print('NCCL INFO ring', n, 'x' * 40)\nprint('CUDA error: uncorrectable ECC error')", 1
+    )
+    lines = jobs.read("logs/default-1.jsonl")
+    assert [int(line["message"].split()[3]) for line in lines[:-1]] == list(range(100_000))
+    assert lines[-1]["level"] == "ERROR" and len({line["dedup_key"] for line in lines}) == len(lines)
+
+
 def test_rank_has_no_new_thread_or_child_and_the_relay_ends_with_it():
     code = """
         assert os.listdir("/proc/self/task") == [str(os.getpid())]
@@ -165,7 +185,7 @@ def test_output_of_a_helper_and_of_a_rank_that_redirects_itself_is_untouched():
         os.system("echo first > /dev/stdout; sleep 0.5; echo second > /dev/stdout; sleep 0.5")
         os.dup2(os.open("own", os.O_WRONLY | os.O_CREAT), 2), logging.info("logged")
     """
-    assert run(code).stdout.endswith("second\n")
+    assert run(code).stdout == "first\nsecond\n" and ("stdio.stdout", "second") in stored()
     assert jobs.messages(Path("own").read_text()) == ["logged"] and "\x1b" not in Path("own").read_text()
 
 

@@ -142,6 +142,14 @@ def test_file_that_is_written_anew_is_read_from_its_start(then):
     assert news_of(follower) == [b"last"]
 
 
+def test_rerun_that_begins_with_the_same_lines_is_shown():
+    Path("logs").mkdir()
+    follower = Follower(["logs"], print)
+    for text in ("one\n", "", "one\ntwo\n"):
+        Path("logs/a.log").write_text(text)
+        assert news_of(follower) == text.encode().split()
+
+
 def test_copy_that_is_seen_before_the_file_is_emptied_is_not_read_again():
     Path("logs").mkdir()
     append("one\ntwo\n")

@@ -64,7 +64,7 @@ def test_other_threads_show_if_they_are_in_the_users_code():
     code = """
         threading.Thread(target=threading.Event().wait, daemon=True).start()
         (worker := threading.Thread(target=wait)).start()
-        while worker.is_alive(): time.sleep(0.02)
+        worker.join()
     """
     with ranks(code):
         found = stacks()[0]["groups"]
@@ -136,6 +136,15 @@ def test_process_that_is_no_longer_ready_is_not_signalled(code):
     with ranks(f"{code}\nwait()"):
         found, notes = stacks(status=1)
     assert found == {"groups": [], "unreached": [0]} and "rank 0: no answer" in notes
+
+
+def test_process_that_waits_for_any_signal_is_not_woken():
+    with ranks("signal.signal(signal.SIGUSR1, lambda *_: sys.exit()), ready(), signal.pause(), print('woken')") as [
+        job
+    ]:
+        time.sleep(0.2)
+        assert "signal.pause()" in stacks(status=1)[1]
+        job.send_signal(signal.SIGUSR1)
 
 
 def test_stopped_process_stays_stopped():

@@ -63,6 +63,13 @@ HEALTHY = {
     "one clock is two minutes slow": lambda rank: running(rank, 100, quiet_for=120 * (rank == 2)),
     "still loading": lambda rank: running(rank, 0, quiet_for=200).say("a", after=0).say("b", after=0).say("c", after=0),
     "some have ended": lambda rank: running(rank, 50, quiet_for=50).end() if rank else running(0, 100),
+    "one is first in a new epoch": lambda rank: running(rank, 99, text="epoch 0 step {}").say(
+        f"epoch {int(rank == 1)} step {100 * (rank != 1)}", after=0
+    ),
+    "the first checkpoint": lambda rank: running(rank, 100, quiet_for=60).say(
+        "waiting" if rank else "saving checkpoint", after=0
+    ),
+    "time per step differs": lambda rank: running(rank, 100, text=f"time per step: {100 * rank} ms, step {{}}"),
     "rank 0 evaluates": lambda rank: (
         running(rank, 100, quiet_for=60) if rank else running(0, 100, quiet_for=60).say("eval step 3", after=59)
     ),
@@ -113,6 +120,47 @@ def test_step_comes_from_the_usual_texts_even_far_from_the_end(text):
     for _ in range(30):
         writer.say("cache is warm", after=0)
     assert status()["ranks"][0]["step"] == 12
+
+
+@pytest.mark.parametrize(
+    ("text", "fields", "step"),
+    [
+        ("step 12,200 of 50,000", {}, 12200),
+        (" 40%|####  | 40/100 [00:40<01:00, 1it/s]", {}, 40),
+        ("Loading shards: 40%|####  | 2/5 [00:40<01:00, 1it/s]", {}, None),
+        ("train", {"step": 40.0}, 40),
+    ],
+)
+def test_step_in_other_forms(text, fields, step):
+    Rank(0, 1, at=ago(2)).say("train", step=1 if fields else None).say(text, **fields)
+    assert status()["ranks"][0]["step"] == step
+
+
+def test_majority_may_be_behind_and_so_may_a_rank_in_an_earlier_epoch():
+    for rank in range(8):
+        running(rank, 40 if rank < 5 else 100, size=8)
+        running(
+            rank, 80 if rank == 3 else 40, size=8, text=f"epoch {1 + (rank != 3)} step {{}}", path=f"epochs/{rank}.log"
+        )
+    assert (odd(), odd(status("epochs"))) == (([0, 1, 2, 3, 4], []), ([3], []))
+
+
+@pytest.mark.parametrize("beating", [[0], [0, 1, 2, 3]])
+def test_lines_of_a_timer_hide_no_hang(beating):
+    for rank in range(4):
+        writer = Rank(rank, at=ago(400))
+        for second in range(399):
+            writer.time += 1
+            if second < 100 - (rank == 2):
+                writer.say(f"step {second}", after=0)
+            if second % 10 == 8 and rank in beating:
+                writer.say(f"gpu mem {second} GB", after=0)
+    assert (status()["all_stopped"], status()["different"]) == (True, [2])
+
+
+def test_error_that_one_rank_survived_is_a_lone_warning():
+    running(0, 5, size=2), running(1, 4, size=2, quiet_for=1).say("NaN in grads", "ERROR", after=0).say("step 5")
+    assert [(note["ranks"], note["message"]) for note in status()["notes"]] == [([1], "NaN in grads")]
 
 
 def test_field_beats_text():

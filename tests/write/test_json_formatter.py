@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 import tracemalloc
+from pathlib import Path
 
 import numpy
 import pytest
@@ -23,6 +24,7 @@ from hypothesis import strategies as st
 from rankfilter import JsonFormatter, context
 
 import jobs
+from logs import merged
 
 
 def record(msg="hello", *args, exc_info=None, **fields):
@@ -367,3 +369,13 @@ def test_tensors_become_numbers_or_descriptions():
     assert line["scalars"] == [0.5, 3, "NaN"]
     assert line["big"] == "<Tensor shape=(2, 3) dtype=torch.float32>"
     assert line["meta"] == "<Tensor shape=() dtype=torch.float32 on meta>"
+
+
+def test_ecs_has_no_text_where_elasticsearch_wants_an_object_and_the_commands_undo_that(make_console, log):
+    log.addHandler(console := make_console(preset="ecs"))
+    log.error("stuck", extra={"event": "StepEnd", "group": "0-3", "host": {"name": "a"}})
+    [line] = console.records
+    assert (line["extra_event"], line["extra_group"], line["host"]) == ("StepEnd", "0-3", {"name": "a"})
+    assert not {"event", "group"} & set(line)
+    Path("out.jsonl").write_text(console.stream.getvalue())
+    assert merged("out.jsonl")[0]["fields"] == {"event": "StepEnd", "group": "0-3", "host": {"name": "a"}}

@@ -35,7 +35,13 @@ class Band:
 
 
 class Picture:
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, verdict: Verdict) -> None:
+        """Where each role counts its own ranks, it shows the culprits' role, or else the first."""
+        roles = {rank.state.origin.role for rank in verdict.culprits}
+        self.role = None
+        if launch.roles:
+            launch = next((own for own in launch.roles if own.role in roles), launch.roles[0])
+            self.role = launch.role
         processes = [process for found in launch.ranks.values() for process in found]
         self._launch = launch
         self._start = min((seconds(process.first) for process in processes if process.first), default=0.0)
@@ -46,7 +52,7 @@ class Picture:
 
     def add(self, records: Sequence[Record]) -> None:
         for record in records:
-            if record.time and (rank := record.origin.rank) is not None:
+            if record.time and (rank := record.origin.rank) is not None and self.role in (None, record.origin.role):
                 bit = 1 << self._bin(record.time)
                 self._spoke[rank] = self._spoke.get(rank, 0) | bit
                 if level_number(record.level) >= logging.ERROR:

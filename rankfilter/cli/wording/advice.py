@@ -137,6 +137,7 @@ _MORE_LOGS = "The logs of all nodes, or per-rank files as from `rankfilter run`,
 BY_REASON = {
     Reason.SILENT: _SILENT,
     Reason.MISSED: _SILENT,
+    Reason.ACTOR_DIED: "Ray's words on it are the error here. If they name no cause, `dmesg` on {node} may.",
     Reason.NEVER_WROTE: "Check that those ranks were started, and that their files are among the paths.",
     Reason.LEFT_THE_GROUP: "If it raised and then cleaned up slowly, rankfilter.log_errors() would show the error.",
     Reason.EXITED: "No line says why. Look for a call of exit, or for output that went to another file.",

@@ -28,6 +28,7 @@ LINES = {
     Reason.NEVER_WROTE: "{ranks} never wrote a line, or the files aren't here",
     Reason.LEFT_THE_GROUP: "{ranks} left the group without a word",
     Reason.MISSED: "the other ranks say that {ranks} died while they waited for it",
+    Reason.ACTOR_DIED: "Ray told the driver that {ranks} had died",
     Reason.TIMED_OUT: "{ranks} only timed out while waiting",
     Reason.LOST_PEER: "{ranks} only lost a connection",
     Reason.SIGNALLED: "{ranks} only got a signal to stop",
@@ -55,6 +56,8 @@ LINES = {
     Reason.FILES_MISSING: "the files of {ranks} are not here; the other ranks ended without an exception",
     Reason.RUNNING: "{ranks}: still running",
     Reason.ALL_ENDED: "every rank ended without an exception",
+    Reason.DRIVER_ENDED: "the driver ended without an exception, and Ray then ended its actors",
+    Reason.NO_DRIVER: "no actor shows a failure; the driver's log, which isn't here, would say for sure",
 }
 
 
@@ -62,6 +65,7 @@ def line_of(finding: Finding) -> str:
     words = {name: _in_words(name, value) for name, value in finding.details.items()}
     words["of_group"] = f" of ranks {words['group']}" if "group" in words else ""
     words["ranks"] = named(finding.ranks) or "a process of unknown rank"
+    words["ranks"] = f"{finding.role} {named(finding.ranks)}".strip() if finding.role else words["ranks"]
     words["was"] = "were" if len(finding.ranks) > 1 else "was"
     return LINES[finding.reason].format_map(words)
 

@@ -48,8 +48,8 @@ def sentences_of(standing: Standing) -> list[str]:
         said.append(f"{who(gone)} {_is(gone)} gone, and left no end note.")
     if standing.has_stopped:
         said += _all_stopped(standing)
-    elif silent := standing.silent:
-        age, has = duration(min(standing.ages[rank] for rank in silent)), "have" if len(silent) > 1 else "has"
+    elif silent := list(standing.silent):
+        age, has = duration(min(standing.silent.values())), "have" if len(silent) > 1 else "has"
         said.append(f"{who(silent)}{_on(silent)} {has} been silent for {age}{_step(silent, 'since')}.")
     if behind := [rank for rank in standing.behind if rank not in standing.different]:
         lags = sorted(standing.behind[rank] for rank in behind)
@@ -66,8 +66,8 @@ def sentences_of(standing: Standing) -> list[str]:
 
 
 def _all_stopped(standing: Standing) -> list[str]:
-    usual = [rank for rank in standing.silent if rank not in standing.different] or standing.silent
-    ages = [standing.ages[rank] for rank in standing.silent]
+    usual = [rank for rank in standing.silent if rank not in standing.different] or list(standing.silent)
+    ages = list(standing.silent.values())
     is_whole = len(standing.ranks_that_are("running")) == len(standing.states)
     roles = {rank.role for rank in standing.states} - {rank.role for rank in standing.silent}
     subject = "All ranks" if is_whole and not roles and len(standing.states) > 1 else who(standing.silent)

@@ -25,6 +25,7 @@ _BY_REASON = {
     Reason.EXITED_EARLY: "exited before the others",
     Reason.SILENT: "stopped without a word",
     Reason.MISSED: "died inside run_once",
+    Reason.ACTOR_DIED: "died",
     Reason.NEVER_WROTE: "never wrote a line",
     Reason.LEFT_THE_GROUP: "left the group without a word",
 }
@@ -40,6 +41,8 @@ _STOPS: dict[Cause | Hint | None, str] = {
 }
 _OF_THE_JOB = {
     Reason.ALL_ENDED: "The job ended well{when}.",
+    Reason.DRIVER_ENDED: "The job ended well{when}.",
+    Reason.NO_DRIVER: "The job seems to have ended well{when}.",
     Reason.NEVER_MET: "The ranks could not find each other at the start.",
     Reason.NO_END: "The log ends{when} and shows neither a failure nor a good end.",
     Reason.NO_END_YET: "The logs end{when}: the job is still at work, or was killed whole.",
@@ -62,17 +65,25 @@ def summary_of(job: Job, verdict: Verdict) -> str:
         return f"The ranks disagreed on their model or their collectives{when}."
     if verdict.verdict == "stalled" and not verdict.culprits:
         return f"A collective never ended{when}, and these logs name no rank that was missing."
-    sentence = f"{_who(verdict)} {_what(verdict)}{when}"
+    sentence = f"{_who(job, verdict)} {_what(verdict)}{when}"
     shows_error = error and verdict.verdict in ("error", "all_failed") and verdict.cause is Cause.PROGRAM
     return f"{sentence}: {shortened(error.headline, 160)}" if error and shows_error else f"{sentence}."
 
 
-def _who(verdict: Verdict) -> str:
+def _who(job: Job, verdict: Verdict) -> str:
+    role = verdict.findings[0].role
     if verdict.verdict == "all_failed":
-        return "All ranks"
+        return f"All {role} ranks" if role else "All ranks"
+    if job.driver and verdict.error and verdict.error is job.driver.raised:
+        return "The driver"
     nodes = {*(rank.host for rank in verdict.culprits), *verdict.failed_nodes}
     where = f" on {shortened(node, 60)}" if len(nodes) == 1 and (node := nodes.pop()) else ""
-    return (shortened(named(numbers_of(verdict.culprits)), 60).capitalize() or "A process") + where
+    ranks = shortened(named(numbers_of(verdict.culprits)), 60)
+    if role:
+        return (
+            f"{ranks.capitalize()} of {shortened(role, 60)}" if ranks else f"An actor {shortened(role, 60)}"
+        ) + where
+    return (ranks.capitalize() or "A process") + where
 
 
 def _what(verdict: Verdict) -> str:

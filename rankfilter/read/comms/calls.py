@@ -31,15 +31,19 @@ def is_profiled(launch: Launch) -> bool:
 
 
 def timings(sources: list[Source], launches: Launches, launch: Launch, note: Note) -> Timings:
-    profiled = {rank for rank, processes in launch.ranks.items() if any(p.state.batch for p in processes)}
+    group = max(launch.groups, key=lambda own: sum(bool(process.state.batch) for process in own.processes()))
+    if sum(map(is_profiled, launch.groups)) > 1:
+        note(f"these are the timings of the role {group.role}; name another role's files to see its own")
+    profiled = {rank for rank, processes in group.ranks.items() if any(p.state.batch for p in processes)}
+    role = group.role if launch.roles else None
     table, waits = Table(), Waits(profiled)
     block = min(1 << 18, max(2048, 4_000_000 // max(len(sources), 1)))
-    readers = [_calls(source, block, launches, launch, note) for source in sources]
+    readers = [_calls(source, block, launches, launch, role, note) for source in sources]
     # Side by side, by each rank's own stopwatch, so that few calls wait for the other ranks' parts.
     for _, rank, calls in heapq.merge(*readers, key=lambda batch: batch[0]):
-        for start, number, latency, waited, follows, (op, size, name, group, members) in calls:
+        for start, number, latency, waited, follows, (op, size, name, ranges, members) in calls:
             if size is not None:
-                table.add(op, size, group, len(members), latency, rank)
+                table.add(op, size, ranges, len(members), latency, rank)
             if rank is not None:
                 end = start + (latency or 0)
                 waits.add(rank, op, (name, members), number, start if waited is None else end - waited, end, follows)
@@ -47,12 +51,16 @@ def timings(sources: list[Source], launches: Launches, launch: Launch, note: Not
     return Timings(table.rows(), stragglers, waits.has_compared)
 
 
-def _calls(source: Source, block: int, launches: Launches, launch: Launch, note: Note) -> Iterator[Any]:
+def _calls(
+    source: Source, block: int, launches: Launches, launch: Launch, role: str | None, note: Note
+) -> Iterator[Any]:
     """For each batch: how far its rank has got, the rank, and the calls in the order of their start."""
     origin = None
     for records in Reader(source, note).batches(block):
         for record in records:
             if (batch := batch_of(record)) is None or launches.of(record)[0] is not launch:
+                continue
+            if role and record.origin.role != role:
                 continue
             try:
                 kinds = [_kind(*kind) for kind in batch["kinds"]]

@@ -2,6 +2,7 @@
 
 import bz2
 import codecs
+import functools
 import gzip
 import json
 import lzma
@@ -10,12 +11,13 @@ import shutil
 import sys
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO, NamedTuple
 
 from rankfilter.read.input import kinds
+from rankfilter.read.input.parts import parts_of
 from rankfilter.schema import STACKS_SUFFIX
 
 MAX_LINE_BYTES = 64_000_000
@@ -39,6 +41,7 @@ class Block(NamedTuple):
     data: bytes
     first_line: int
     lines: int  # How many of them end in it.
+    end: int = 0  # Its offset in the file.
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ class Source:
     is_dump: bool = False  # It is no log, but a dump of torch's flight recorder.
     inode: int = 0  # By this it is found again if it is renamed meanwhile, as in a rotation.
     earlier: bytes = b""  # Lines from before `start` that are read first: the start notes, where the rest is left out.
+    # The older parts of a rotated file, oldest first. Each is opened when it is called, and is None if that fails.
+    parts: "Sequence[Callable[[], Source | None]]" = field(default=(), compare=False)
     advance: Callable[[int], object] = field(default=int, compare=False)  # Is told of the bytes read.
     # What a first pass has learnt. All sources share it, as one file may tell for another.
     learnt: dict[object, Any] = field(default_factory=dict, compare=False)
@@ -73,10 +78,15 @@ class Source:
                 return
             lines = data.count(b"\n") if data else 1
             if data:
-                yield Block(data, line, lines)
+                yield Block(data, line, lines, position + length)
             else:
                 note(f"{self.name}: passed over a line of {length:,} bytes; the limit is 64 MB")
             position, line = position + length, line + lines
+
+    def with_its_parts(self) -> "Iterator[Source]":
+        """Each by itself, oldest first."""
+        yield from filter(None, (open_part() for open_part in self.parts))
+        yield replace(self, parts=()) if self.parts else self
 
     def open(self) -> BinaryIO:
         """The file, under its new name if it has been renamed within its folder."""
@@ -134,22 +144,31 @@ class NotALog(Exception):
 def opened(paths: Iterable[str], note: Note, may_be_none: bool = False) -> Iterator[list[Source]]:
     """The logs at `paths`, each once. Raises ValueError if one that is named can't be read, or if there are none."""
     with tempfile.TemporaryDirectory(prefix="rankfilter-") as spool:
-        sources: list[Source] = []
         learnt: dict[object, Any] = {}
-        found = files_at(paths)
-        for name, is_named in found.values():
-            if name.endswith(STACKS_SUFFIX) and len(found) > 1:  # As from `logs/*`. It is read with its rank's file.
-                continue
+        found = dict(files_at(paths).values())
+
+        def open_one(name: str) -> Source | None:
+            is_named = found.get(name, False)
             try:
-                sources.append(open_source(name, spool, note, learnt))
+                return open_source(name, spool, note, learnt)
             except NotALog as reason:
                 if is_named or not name.endswith(".json"):  # Each checkpoint has several.
                     note(f"{name}: passed over, as {reason}")
             except OSError as error:
-                if isinstance(error, FileNotFoundError) and (may_be_none or not is_named):
-                    note(f"{name}: passed over, as it has been removed")
-                else:
+                if not isinstance(error, FileNotFoundError) or (is_named and not may_be_none):
                     raise ValueError(f"{name}: cannot read it: {error.strerror or error}") from None
+                note(f"{name}: passed over, as it has been removed")
+            return None
+
+        # A file of stacks may be named by `logs/*`. It is read with its rank's file.
+        names = [name for name in found if not name.endswith(STACKS_SUFFIX) or len(found) == 1]
+        sources = []
+        for name, parts in parts_of(names, _first_bytes).items():
+            while not (source := open_one(name)) and parts:
+                name = parts.pop()
+            if source:
+                openers = [functools.cache(functools.partial(open_one, part)) for part in parts]
+                sources.append(replace(source, parts=openers) if parts else source)
         if not (sources or may_be_none):
             raise ValueError("none of these files is a log that can be read")
         yield sources
@@ -207,6 +226,18 @@ def open_source(name: str, spool: str, note: Note, learnt: dict[object, Any]) ->
     start += len(codecs.BOM_UTF8) if encoding == "utf-8-sig" else 0
     status = os.stat(path)
     return Source(name, path, start, status.st_size, modified, inode=status.st_ino, learnt=learnt)
+
+
+def _first_bytes(name: str) -> bytes:
+    """Unpacked; empty if they can't be read."""
+    with suppress(EOFError, OSError, zlib.error, lzma.LZMAError), open(name, "rb") as file:
+        head = file.read(kinds.HEAD_BYTES)
+        for first_bytes, (_, open_packed) in _COMPRESSIONS.items():
+            if head.startswith(first_bytes):
+                with open_packed(name) as packed:
+                    return bytes(packed.read(kinds.HEAD_BYTES))
+        return head
+    return b""
 
 
 def _unpacked(name: str, path: str, spool: str, note: Note) -> str:

@@ -9,7 +9,7 @@ import select
 import stat
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import BinaryIO, NamedTuple
@@ -34,6 +34,9 @@ class Log:
     position: int = 0
     first_bytes: bytes = b""
     last_bytes: bytes = b""  # Those just before `position`.
+    name: str = ""  # The one that it had before any rotation.
+    lines: int = 0  # Whoever reads it counts them here.
+    was_emptied: bool = False  # Then only a copy can still hold it, even if its file gets the same lines again.
     seen: float = field(default_factory=time.monotonic)
 
     @property
@@ -73,21 +76,28 @@ class Follower:
         self._paths, self._note = [path for path in paths if not is_pipe(path)], note
         self._files: dict[str, _File] = {}
         self._logs: dict[str, list[Log]] = {}  # By the name that they had before any rotation.
-        self._old_parts = set(self._parts_of_named_files())
+        self._old_parts: set[str] = set()
 
     @property
     def has_ended(self) -> bool:
         """Whether no more can come. That is so only of pipes."""
         return not self._paths and all(pipe.has_ended for pipe in self._pipes)
 
-    def pass_over(self, sources: Iterable[Source]) -> None:
-        """Take these as read, and go on after them."""
+    def pass_over(self, sources: list[Source]) -> None:
+        """Take these as read, with their older parts, and go on after them."""
+        first_names = {self._first_name(source.name) for source in sources}
+        self._old_parts = {name for name in self._names() if name != unrotated_name(name) in first_names}
         for source in sources:
             if source.size > source.start:
                 with suppress(OSError), source.open() as file:
                     (log := Log(source.start)).move_to(file, source.size)
-                    self._logs.setdefault(self._first_name(source.name), []).append(log)
+                    log.name = self._first_name(source.name)
+                    self.resume(log)
                     self._files[source.name] = _File(_LOOK_AGAIN, source, log)
+
+    def resume(self, log: Log) -> None:
+        """Go on after what has been read of this log."""
+        self._logs.setdefault(log.name, []).append(log)
 
     @contextmanager
     def news(self, last_time: bool = False) -> Iterator[dict[Log, Source]]:
@@ -125,7 +135,9 @@ class Follower:
     def _first_name(self, name: str) -> str:
         """`train.log.3` is a part of `train.log` only if there is such a file. Otherwise it may be rank 3's."""
         first = unrotated_name(name)
-        return first if first == name or first in self._logs or os.path.exists(first) else name
+        return (
+            first if first == name or first in self._logs or first.endswith(".jsonl") or os.path.exists(first) else name
+        )
 
     def _look_at(self, name: str, known: _File | None, spool: str, last_time: bool, news: dict[Log, Source]) -> None:
         with ExitStack() as stack:
@@ -139,6 +151,8 @@ class Follower:
             source, log = (known.source, known.log) if known else (None, None)
             if not (source and log and (source.path, source.inode) == (name, now.st_ino) and log.is_in(file, False)):
                 self._files[name] = _File(status)
+                if source and log and source.path == name == log.name and size < log.position:
+                    log.was_emptied = True
                 if not (source := self._opened(name, spool, is_new=not known)):
                     return
                 file = stack.enter_context(source.open())  # It may be an unpacked copy.
@@ -146,9 +160,9 @@ class Follower:
             start = log.position
             if log in news:  # The file and its copy may both have new lines. The next look takes the rest.
                 status = _LOOK_AGAIN
-            elif (end := size if last_time else end_of_last_line(file, start, size)) > start:
+            elif (end := _end_of_whole_lines(file, start, size, last_time)) > start:
                 log.move_to(file, end)
-                if name not in self._old_parts:
+                if name not in self._old_parts or start > source.start:
                     news[log] = replace(source, start=start, size=end, modified=now.st_mtime)
             self._files[name] = _File(status, source, log if log.first_bytes else None)
 
@@ -164,9 +178,11 @@ class Follower:
     def _log_in(self, source: Source, file: BinaryIO) -> Log:
         first_name = self._first_name(source.name)
         logs = self._logs.setdefault(first_name, [])
-        known = next((log for log in logs if log.first_bytes and log.is_in(file, first_name != source.name)), None)
+        is_a_part = first_name != source.name
+        possible = (log for log in logs if log.first_bytes and (is_a_part or not log.was_emptied))
+        known = next((log for log in possible if log.is_in(file, is_a_part)), None)
         if not known:
-            logs.append(known := Log(source.start, source.start))
+            logs.append(known := Log(source.start, source.start, name=first_name))
         return known
 
     def _forget_logs_that_are_gone(self) -> None:
@@ -175,6 +191,17 @@ class Follower:
             log.seen = now
         kept = {name: [log for log in logs if not log.is_gone] for name, logs in self._logs.items()}
         self._logs = {name: logs for name, logs in kept.items() if logs}
+
+
+def _end_of_whole_lines(file: BinaryIO, start: int, size: int, last_time: bool) -> int:
+    """At the last look, a line without an end counts too, unless it is half a record that may yet be completed."""
+    end = end_of_last_line(file, start, size)
+    if not last_time or end == size:
+        return end
+    file.seek(end)
+    is_json = file.read(1) == b"{"
+    file.seek(size - 1)
+    return end if is_json and file.read(1) != b"}" else size
 
 
 def has_logs(path: str) -> bool:

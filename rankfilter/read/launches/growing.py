@@ -22,21 +22,24 @@ class GrowingLaunches:
         self._all = [(launch.start, launch) for launch in known.all]
         self._starts: dict[_Slot, list[tuple[str, Launch]]] = {}
         self._latest: dict[object, Launch] = {}  # By run id and size.
+        self._of_ray: dict[str, Launch] = {}
         self._of_text: dict[int, Launch] = {}  # By its number in its own file.
         for launch in known.all:
-            for process in launch.processes():
-                if process.origin.text:
-                    self._of_text[process.origin.text.number] = launch
-                elif process.origin.rank is not None and process is launch.ranks[process.origin.rank][0]:
-                    self._join(launch, process.origin, process.first)
+            self._of_text |= {p.origin.text.number: launch for p in launch.processes() if p.origin.text}
+            self._of_ray |= {launch.ray_job: launch} if launch.ray_job else {}
+            for owner in (owner for owner in launch.owners() if not owner.origin.text):
+                self._join(launch, owner.origin, owner.first)
         self._first_text_number = max(self._of_text, default=0)
 
     def watch(self, records: list[Record]) -> None:
         """Take the records that have come, before asking for their launches."""
-        starts = [r for r in records if r.logger == OWN_LOGGER and r.field("lifecycle") == "start"]
+        starts = filter(None, (record.as_start_note() for record in records if record.logger == OWN_LOGGER))
         for start in sorted(starts, key=_time):
             origin = start.origin
-            if origin.rank is None:
+            if isinstance(job := start.field("ray_job"), str):
+                self._of_ray[job] = self._of_ray.get(job) or self._next(start.time)
+                self._join(self._of_ray[job], origin, start.time)
+            if origin.rank is None or job:
                 continue
             time, own = self._starts.get((origin.role, origin.rank), [("", None)])[-1]
             launch = self._latest.get((origin.run_id, origin.world_size))
@@ -47,6 +50,8 @@ class GrowingLaunches:
         origin = record.origin
         if origin.text and not self._starts:
             return self._text_launch(origin.text.number, record.time), False
+        if origin.run_id in self._of_ray:
+            return self._of_ray[origin.run_id], False
         if not self._all:
             self._next(record.time)
         starts = self._starts.get((origin.role, origin.rank)) or self._all
@@ -68,7 +73,7 @@ class GrowingLaunches:
 
     def _next(self, time: str) -> Launch:
         """A launcher's lines may have come before any rank's, and then their launch is the first."""
-        if len(self._all) == 1 and not (self._starts or self._of_text):
+        if len(self._all) == 1 and not (self._starts or self._of_text or self._of_ray):
             return self._all[0][1]
         self.count += 1
         self._all = [*self._all[-_KEPT:], (time, Launch(start=time, number=self.count))]

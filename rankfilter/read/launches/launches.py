@@ -6,7 +6,7 @@ import math
 from operator import attrgetter
 
 from rankfilter.read.input.files import Note, Source
-from rankfilter.read.launches import families, stamped
+from rankfilter.read.launches import families, ray, stamped
 from rankfilter.read.launches.families import DAY, SLACK, Family
 from rankfilter.read.launches.process import Launch, Process
 from rankfilter.read.parse.reader import Reader
@@ -30,8 +30,11 @@ class Launches:
                 for record in records:
                     self._add(record, source)
         everyone = [process for processes in self._processes.values() for process in processes]
-        self._stamped = stamped.launches_of([p for p in everyone if not p.origin.text and p.origin.rank is not None])
-        unranked = sorted((p for p in everyone if not p.origin.text and p.origin.rank is None), key=_first)
+        of_ray, rest = ray.launches_of([process for process in everyone if not process.origin.text])
+        self._stamped = sorted(
+            [*of_ray, *stamped.launches_of([p for p in rest if p.origin.rank is not None])], key=_start
+        )
+        unranked = sorted((process for process in rest if process.origin.rank is None), key=_first)
         consoles, of_other_jobs = self._split(families.families_of(everyone))
         times = {launch: seconds(launch.start) for launch in self._stamped} | families.launches_of(of_other_jobs)
         self.all = sorted(times, key=times.__getitem__)
@@ -54,7 +57,7 @@ class Launches:
         process = _latest_by(processes, record.time)
         if (
             origin.rank is None
-            and not origin.text
+            and not (origin.text or process.ray_job)
             and self._stamped
             and self.at(process.first) is not self.at(process.last)
         ):
@@ -68,7 +71,8 @@ class Launches:
 
     def _add(self, record: Record, source: Source) -> None:
         known = self._processes[record.origin]
-        is_start = record.logger == OWN_LOGGER and record.field("lifecycle") == "start"
+        start = record.as_start_note() if record.logger == OWN_LOGGER else None
+        record, is_start = start or record, start is not None
         process = _latest_by(known, record.time) if known else None
         # In a container the pid is the same at each launch. Then a start note tells, or `seq` beginning again.
         if process and record.time > process.last and not record.origin.text:

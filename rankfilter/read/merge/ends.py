@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from rankfilter.read.input.files import Source
 from rankfilter.read.merge.fold import Event
-from rankfilter.read.parse.seek import first_time_in, last_part, part_from
+from rankfilter.read.parse.seek import first_time_in, last_part, part_from, start_notes_only
 from rankfilter.read.record import seconds, timestamp
 from rankfilter.read.why.progress import step_of
 
@@ -22,7 +22,13 @@ def parts_since(sources: list[Source], time: str) -> list[Source]:
 def parts_from_step(sources: list[Source], step: int) -> list[Source]:
     """A file with several launches is read whole, since an earlier one may have had the same steps."""
     parts = [part_from(source, step, step_of, _share(sources)) for source in sources]
-    return [part if part.earlier.count(b"\n") < 2 else whole for part, whole in zip(parts, sources, strict=True)]
+    return [whole if _has_restarted(whole, part) else part for part, whole in zip(parts, sources, strict=True)]
+
+
+def _has_restarted(whole: Source, part: Source) -> bool:
+    return part.earlier.count(b"\n") > 1 or (
+        bool(whole.parts) and sum(own.earlier.count(b'"start"') for own in start_notes_only(whole).with_its_parts()) > 1
+    )
 
 
 def last_events(sources: list[Source], count: int, events_in: Callable[[list[Source]], Iterable[Event]]) -> list[Event]:

@@ -9,7 +9,7 @@ import collections
 import heapq
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby, repeat
+from itertools import chain, groupby, repeat
 from operator import attrgetter
 from typing import NamedTuple, Protocol
 
@@ -72,7 +72,7 @@ class _Waiting(NamedTuple):
 
 def fold(sources: list[Source], launches: Launches, exact: bool, wanted: Wanted, note: Note) -> Iterator[list[Event]]:
     """Batches of events. With `exact`, only equal texts fold, by their occurrence, as `dedup_key` does."""
-    size = max(WINDOW, _PER_RANK * max((len(launch.ranks) for launch in launches.all), default=0))
+    size = max(WINDOW, _PER_RANK * max((len(launch.owners()) for launch in launches.all), default=0))
     block = min(1 << 18, max(2048, size * _RECORD_BYTES // 8 // max(len(sources), 1)))
     window = Window(launches, size, exact, wanted)
     waiting = [_Waiting("", 0, number, Reader(source, note).batches(block)) for number, source in enumerate(sources)]
@@ -117,7 +117,7 @@ class Window:
             if wanted and not wanted(record, scope.launch):
                 continue
             if record.logger in _OUR_LOGGERS:
-                if batch_of(record) is not None:
+                if batch_of(record) is not None or record.field("lifecycle") == "continued":
                     continue
                 if record.origin.rank is None:  # A launcher's start is not the ranks'.
                     text += "\0"
@@ -169,6 +169,9 @@ class Window:
         self._said, self._masks = collections.defaultdict(list), {}
         self._count = self._carried = self._bytes = 0
         return events
+
+    def waiting(self) -> Iterator[Record]:
+        return chain.from_iterable(self._said.values())
 
     def put_back(self, events: list[Event]) -> None:
         for event in events:

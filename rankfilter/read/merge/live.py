@@ -1,8 +1,9 @@
 """Folds records as they are written. Each event waits a moment for the other ranks, and then is given out."""
 
 import collections
+import heapq
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from rankfilter.read.input.files import Block, Note, Source
@@ -10,6 +11,7 @@ from rankfilter.read.input.follow import SAMPLE_BYTES, Follower, Log
 from rankfilter.read.launches.growing import GrowingLaunches
 from rankfilter.read.merge.fold import FAR, Event, Wanted, Window
 from rankfilter.read.parse.reader import Reader
+from rankfilter.read.parse.seek import first_time_in
 from rankfilter.read.parse.survey import Survey
 from rankfilter.read.record import Record, seconds
 
@@ -18,12 +20,25 @@ WAIT = 1.0  # Seconds for which an event waits for more ranks.
 
 _WINDOW = 100_000  # Records. Past that, the oldest don't wait.
 _TURN_BYTES = 4 << 20  # Read from all files together before the window is looked at.
+_TRACEBACK_LOOKS = 6  # For so many looks, a traceback in plain text waits for its next line.
 _REMEMBERED = 20_000  # Events, for which a late rank is known to be late.
 
 
+# Is given a log, the block of it that was read if any, and the records that came of that. Returns those to fold.
+Sieve = Callable[[Log, Block | None, list[Record]], list[Record]]
+
+
 class LiveFold:
-    def __init__(self, follower: Follower, launches: GrowingLaunches, exact: bool, wanted: Wanted, note: Note) -> None:
-        self._follower, self._launches, self._note = follower, launches, note
+    def __init__(
+        self,
+        follower: Follower,
+        launches: GrowingLaunches,
+        exact: bool,
+        wanted: Wanted,
+        note: Note,
+        sieve: Sieve = lambda log, block, records: records,
+    ) -> None:
+        self._follower, self._launches, self._note, self._sieve = follower, launches, note, sieve
         self._window = Window(launches, _WINDOW, exact, wanted)
         self._readers: dict[Log, _LogReader] = {}
         self._arrivals: dict[int, float] = {}  # By the id of a record that waits.
@@ -33,40 +48,52 @@ class LiveFold:
         self._launches.watch(records)
         self._window.add(records, by_step=True)
 
-    def batches(self) -> Iterator[list[Event]]:
-        """One for each look, even if it is empty. It ends only if all that is followed are pipes."""
+    def waiting(self) -> Iterator[Record]:
+        """The records that have been read, and not given out."""
+        return self._window.waiting()
+
+    def batches(self, once: bool = False) -> Iterator[list[Event]]:
+        """At least one for each look, even if it is empty. It ends after one look, or when the pipes have ended."""
         while not self._follower.has_ended:
             began = time.monotonic()
-            with self._follower.news() as news:
-                for records in self._turns(news):
+            with self._follower.news(last_time=once) as news:
+                for records, horizon in self._turns(news):
                     self.add(records)
                     if self._window.is_full():
-                        yield self._shown.marked(self._window.take(records[-1].time))
+                        yield self._shown.marked(self._window.take(horizon))
+            if once:
+                break
+            self.add([r for log, own in self._readers.items() for r in self._sieve(log, None, own.release())])
+            self._readers = {log: reader for log, reader in self._readers.items() if not log.is_gone}
             yield self._shown.marked(self._ripe(began))
             time.sleep(max(0.0, began + POLL - time.monotonic()))
-        for reader in self._readers.values():
-            self.add(reader.finish())
-        yield self._shown.marked(self._window.take_all())
+        yield self.rest()
 
-    def _turns(self, news: dict[Log, Source]) -> Iterator[list[Record]]:
-        """The new records, some of each file at a time."""
-        for log, source in news.items():
-            reader = self._readers.get(log) or self._readers.setdefault(log, _LogReader(self._note))
-            reader.expect(log, source)
-        size = max(4096, _TURN_BYTES // max(len(news), 1))
-        unread = {self._readers[log]: source.blocks(size, self._note) for log, source in news.items()}
+    def rest(self) -> list[Event]:
+        """All that still waits."""
+        self.add([r for log, own in self._readers.items() for r in self._sieve(log, None, own.finish())])
+        return self._shown.marked(self._window.take_all())
+
+    def _turns(self, news: dict[Log, Source]) -> Iterator[tuple[list[Record], str]]:
+        """The new records in portions, each with the time up to which all files have been read."""
+        size = min(1 << 18, max(4096, _TURN_BYTES // max(len(news), 1)))
+        has_much = sum(source.size - source.start for source in news.values()) > _TURN_BYTES
+        unread = []
+        for number, (log, source) in enumerate(news.items()):
+            reader = self._readers.get(log) or self._readers.setdefault(log, _LogReader(log, self._note))
+            reader.expect(source)
+            unread.append((first_time_in(source) if has_much else "", 0, number, log, source.blocks(size, self._note)))
+        heapq.heapify(unread)
+        portion: list[Record] = []
         while unread:
-            records = []
-            for reader, blocks in list(unread.items()):
-                if block := next(blocks, None):
-                    records += reader.read(block)
-                else:
-                    del unread[reader]
-            if records:
-                yield records
-        if records := [record for reader in self._readers.values() for record in reader.release()]:
-            yield records
-        self._readers = {log: reader for log, reader in self._readers.items() if not log.is_gone}
+            reached, turns, number, log, blocks = heapq.heappop(unread)
+            if block := next(blocks, None):
+                records = self._readers[log].read(block)
+                portion += self._sieve(log, block, records)
+                heapq.heappush(unread, (records[-1].time if records else reached, turns + 1, number, log, blocks))
+            if len(portion) > _WINDOW // 8 or not unread:
+                yield portion, unread[0][0] if unread else reached
+                portion = []
 
     def _ripe(self, now: float) -> list[Event]:
         ripe: list[Event] = []
@@ -85,23 +112,37 @@ class LiveFold:
         return ripe
 
 
+class _Name(str):
+    """A file's name that also says which log it is. A rotation gives one name to one log after another."""
+
+    log: Log
+
+
+def log_of(record: Record) -> Log:
+    """For a record that a `LiveFold` has read."""
+    assert isinstance(record.file, _Name)
+    return record.file.log
+
+
 class _LogReader:
     """Reads one log piece by piece."""
 
-    def __init__(self, note: Note) -> None:
-        self._note = note
+    def __init__(self, log: Log, note: Note) -> None:
+        self._log, self._note = log, note
         self._reader: Reader | None = None
         self._sample: Source | None = None
         self._finished: list[Record] = []
-        self._lines = self._lines_at_last_look = 0
+        self._lines_at_looks = collections.deque([0], maxlen=_TRACEBACK_LOOKS)
 
-    def expect(self, log: Log, news: Source) -> None:
+    def expect(self, news: Source) -> None:
         """What a line's prefixes mean shows only once there are some lines. So a young file is surveyed again."""
-        old, size = self._sample, min(news.size, log.start + SAMPLE_BYTES)
-        if old and size - log.start < 1.25 * (old.size - old.start):
-            return
-        self._sample = sample = replace(news, start=log.start, size=size, learnt={})
+        log, old = self._log, self._sample
+        size = min(news.size, log.start + SAMPLE_BYTES)
         survey = self._reader and self._reader.survey
+        if old and size - log.start < 1.25 * (old.size - old.start) and (survey or old.path == news.path):
+            return
+        (name := _Name(news.name)).log = log
+        self._sample = sample = replace(news, name=name, start=log.start, size=size, learnt={})
         if not survey or survey.findings != Survey(sample).findings:
             self._finished = self.finish()
             self._reader = Reader(sample, self._note)
@@ -109,16 +150,18 @@ class _LogReader:
     def read(self, block: Block) -> list[Record]:
         assert self._reader
         finished, self._finished = self._finished, []
-        block, self._lines = block._replace(first_line=self._lines + 1), self._lines + block.lines
+        block = block._replace(first_line=self._log.lines + 1)
+        self._log.lines += block.lines + (not block.data.endswith(b"\n"))
         return finished + self._reader.read(block)
 
     def release(self) -> list[Record]:
         """Plain text to which nothing has been added since the last look."""
-        line, self._lines_at_last_look = self._lines_at_last_look, self._lines
-        return self._reader.release(line) if self._reader else []
+        line, earlier_line = self._lines_at_looks[-1], self._lines_at_looks[0]
+        self._lines_at_looks.append(self._log.lines)
+        return self._reader.release(line, earlier_line) if self._reader else []
 
     def finish(self) -> list[Record]:
-        return self._reader.finish(self._lines) if self._reader else []
+        return self._reader.finish(self._log.lines) if self._reader else []
 
 
 class _Shown:

@@ -13,7 +13,7 @@ from rankfilter.read.record import Record
 
 def as_object(event: Event) -> dict[str, Any]:
     """Keeps every rank's text and fields."""
-    records = _by_rank(event.records)
+    records = by_rank(event.records)
     first, ranks = records[0], [record.origin.rank for record in records]
     result: dict[str, Any] = {
         "timestamp": event.time or None,
@@ -47,7 +47,7 @@ def as_object(event: Event) -> dict[str, Any]:
     return result
 
 
-def _by_rank(records: Sequence[Record]) -> Sequence[Record]:
+def by_rank(records: Sequence[Record]) -> Sequence[Record]:
     if len(records) == 1:
         return records
     try:
@@ -90,12 +90,12 @@ def _variants(name: str, values: Sequence[Any], ranks: Sequence[Any]) -> list[di
 
 def summary(event: Event) -> tuple[str, str]:
     """Who said it, and what: the text and fields with the spread of each value that differs, then any traceback."""
-    records = _by_rank(event.records)
+    records = by_rank(event.records)
     ranks = [record.origin.rank for record in records]
     unknown = [_place(record) for record in records if record.origin.rank is None]
     who = [as_ranges(rank for rank in ranks if rank is not None)] if len(unknown) < len(records) else []
     who += [f"{len(unknown)} unknown" if len(unknown) > 1 else f"? {unknown[0]}".strip()] if unknown else []
-    parts, below = [_folded([record.message for record in records], ranks)], []
+    parts, below = [folded_message(records)], []
     for name, (values, holders) in _columns([record.fields for record in records], ranks).items():
         texts = [value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in values]
         if name == "backlog" and isinstance(values[0], list):
@@ -111,7 +111,12 @@ def summary(event: Event) -> tuple[str, str]:
     return ",".join(who), "\n".join([" ".join(parts), *below])
 
 
-_BOOKKEEPING = {(name, "rankfilter") for name in ("lifecycle", "format", "stacks_at", "stacks_file")}
+_BOOKKEEPING = {(name, "rankfilter") for name in ("lifecycle", "format", "stacks_at", "stacks_file", "ray_job")}
+
+
+def folded_message(records: Sequence[Record]) -> str:
+    """Their text, with the spread of each number that differs."""
+    return _folded([record.message for record in records], [record.origin.rank for record in records])
 
 
 def _traces(texts: list[str], ranks: Sequence[int | None]) -> list[str]:

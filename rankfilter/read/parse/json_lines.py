@@ -12,7 +12,7 @@ import orjson
 
 from rankfilter.read.merge.numbers import ZEROS
 from rankfilter.read.record import Origin, Record, parse_time, timestamp
-from rankfilter.schema import PRESETS, PROCESS_STAMPS, STAMPS
+from rankfilter.schema import CLASH_PREFIX, PRESETS, PROCESS_STAMPS, STAMPS
 
 MAX_DEPTH = 200
 
@@ -26,6 +26,7 @@ _ALIASES = {new: old for preset in PRESETS.values() for old, new in preset.renam
     "event": "message",
 }
 _PRESET_EXTRAS = {name for preset in PRESETS.values() for name in preset.constants}
+_MOVED = {CLASH_PREFIX + name: name for preset in PRESETS.values() for name in preset.objects}
 _SURROGATE = re.compile(r"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w", re.IGNORECASE)  # Only a pair is valid.
 _TIME_IN_ZEROS = b"0000-00-00T00:00:00.000000Z"
 
@@ -111,6 +112,8 @@ def record_of(data: dict[str, Any], time: str, origin: Origin, file: str, line: 
             data[name] = data.pop(alias)
     if "message" not in data:
         return None
+    if not _PRESET_EXTRAS.isdisjoint(data) and not _MOVED.keys().isdisjoint(data):
+        data = {name if _MOVED.get(name, name) in data else _MOVED[name]: value for name, value in data.items()}
     stamped = "dedup_key" in data or "seq" in data
     used = {"level", "logger", "message"}  # What another logger says under our stamps' names stays, as a field.
     if stamped or type(data.get("rank")) is int:

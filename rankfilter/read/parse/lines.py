@@ -1,13 +1,17 @@
 """Takes the wrappers and prefixes off a file's lines."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from rankfilter.read.input.files import MAX_LINE_BYTES
 from rankfilter.read.parse.json_lines import TooDeep, parse_object
 from rankfilter.read.parse.prefixes import Labels, peel, split_glued, split_mpi_labels, without_colours
+from rankfilter.schema import RAY_TAG
 
 WRAPPER_STARTS = ('{"log"', '{"labels"', '{"line"', '{"stream"')  # Docker's json-file, and logcli.
+_RAY_REPEATS = re.compile(r"(?<=\}) ?\[repeated \d+x across cluster\](?: \(Ray deduplicates .*)?$")
+_RAY_TAG = re.compile(rf', "{RAY_TAG}":"\w+"(?=\}}$)| {RAY_TAG}=\w+$')
 
 
 class Line(NamedTuple):
@@ -24,6 +28,8 @@ class Lines:
 
     def read(self, raw: bytes) -> list[Line]:
         whole = without_colours(raw.decode(errors="replace").strip("\0\ufeff").rstrip("\r"))
+        if RAY_TAG in whole or "across cluster]" in whole:
+            whole = _without_rays_additions(whole)
         text, labels = peel(whole, self._disabled)
         if labels.part or whole.startswith(WRAPPER_STARTS):
             inside, outer = self._unwrapped(whole, text, labels)
@@ -68,6 +74,12 @@ class Lines:
         if not is_last and len(pieces) * len(pieces[0]) < MAX_LINE_BYTES:
             return None, Labels()
         return "".join(self._pieces.pop(f"{stream} {place}")), Labels(("wrapper",), place=place, time=time)
+
+
+def _without_rays_additions(line: str) -> str:
+    """Without our tag, and for JSON without Ray's count of repeats, which would spoil it."""
+    line = _RAY_REPEATS.sub("", line) if '{"' in line else line
+    return _RAY_TAG.sub("", line)
 
 
 def _wrapper(line: str) -> dict[str, str] | None:

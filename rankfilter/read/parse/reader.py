@@ -43,6 +43,8 @@ class Reader:
 
     def batches(self, block_size: int, skimmed: bool = False, errors: bool = True) -> Iterator[list[Record]]:
         """Every record; or if `skimmed`, those that `skim` picks, with or without the `errors` in JSON."""
+        for part in filter(None, (open_part() for open_part in self._source.parts)):
+            yield from Reader(part, self._note).batches(block_size, skimmed, errors)
         position, step = self._source.start - len(self._source.earlier), block_size // _RECORD_BYTES
         for block in self._source.blocks(block_size, self._note):
             self._source.advance(len(block.data))
@@ -62,9 +64,9 @@ class Reader:
         lines = block.data.removesuffix(b"\n").split(b"\n")
         return self._read(lines, range(block.first_line, block.first_line + len(lines)), skim.is_all_json(block.data))
 
-    def release(self, line: int) -> list[Record]:
-        """The records that were held back, and to which nothing has been added since that line."""
-        return self._text.release(line) if self._has_text else []
+    def release(self, line: int, earlier_line: int) -> list[Record]:
+        """The records that were held back, as `Text.release` has it."""
+        return self._text.release(line, earlier_line) if self._has_text else []
 
     def finish(self, number: int) -> list[Record]:
         """All that was held back. `number` is that of the last line."""

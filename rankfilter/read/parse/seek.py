@@ -1,10 +1,10 @@
 """Finds the last part of a large file without reading the rest."""
 
+import functools
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
 from typing import Any, BinaryIO, NamedTuple
 
 from rankfilter.read.input.files import Source, ignore
@@ -16,17 +16,26 @@ _MOST_PROBES = 400  # In one file, in search of its start notes.
 _SAMPLES = 8
 _GOLDEN = (math.sqrt(5) - 1) / 2  # Steps of this share of a file fall in with no pattern of its own.
 _WRITER = re.compile(rb'"pid": ?(\d+),[^\n]{0,300}?"seq": ?(\d+)')
-_START_NOTE = re.compile(rb'"lifecycle": ?"start"')
+_START_NOTE = re.compile(rb'"lifecycle": ?"(?:start|continued|driver)"')
 
 
 def last_part(source: Source, size: int, launches: int | None = None) -> Source:
     """About so many bytes from its end, after the start notes that stand before them: all, or those of a few."""
-    if source.size - source.start <= size or source.is_dump:
-        return source
-    with source.open() as file:
-        start = _line_at(file, source.size - size, source)
-        notes = sorted(islice(_StartNotes(file, source, start), launches))
-    return replace(source, start=start, earlier=b"".join(notes))
+    kept: list[Source] = []
+    for part in _newest_first(source):
+        if part.size - part.start > size and not part.is_dump:
+            with part.open() as file:
+                start = _line_at(file, part.size - size, part)
+                notes = _latest(_StartNotes(file, part, start), launches)
+            return _joined([*kept, replace(part, start=start, earlier=b"".join(notes))])
+        kept.append(part)
+        size -= part.size - part.start
+    return source
+
+
+def start_notes_only(source: Source) -> Source:
+    """All that it takes to count the launches of a rank file, in each of its parts."""
+    return _joined([last_part(part, 0) for part in _newest_first(source)])
 
 
 def part_from(source: Source, least: Any, value_of: Callable[[Record], Any], size: int) -> Source:
@@ -34,18 +43,44 @@ def part_from(source: Source, least: Any, value_of: Callable[[Record], Any], siz
 
     It is the whole file unless the values seem to rise, which they don't where several files were joined into one.
     """
-    while (offset := source.size - size) > source.start:
-        if (values := _values_at(source, offset, value_of)) and max(values) < least:
-            shares = sorted(number * _GOLDEN % 1 for number in range(_SAMPLES))
-            samples = (_values_at(source, source.start + int(s * (offset - source.start)), value_of) for s in shares)
-            highest = [*(max(own) for own in samples if own), max(values)]
-            return last_part(source, size) if highest == sorted(highest) else source
-        size *= 2
+    kept: list[Source] = []
+    for part in _newest_first(source):
+        while (offset := part.size - size) > part.start:
+            if (values := _values_at(part, offset, value_of)) and max(values) < least:
+                shares = sorted(number * _GOLDEN % 1 for number in range(_SAMPLES))
+                samples = (_values_at(part, part.start + int(s * (offset - part.start)), value_of) for s in shares)
+                highest = [*(max(own) for own in samples if own), max(values)]
+                return _joined([*kept, last_part(part, size)]) if highest == sorted(highest) else source
+            size *= 2
+        kept.append(part)
+        if source.parts and (values := _values_at(part, part.start, value_of)) and max(values) < least:
+            return _joined(kept)
     return source
+
+
+def _latest(notes: Iterable[bytes], launches: int | None) -> list[bytes]:
+    """In the file's order. A driver's note stands after the start note of its launch."""
+    found, starts = [], 0
+    for note in notes:
+        found.append(note)
+        if (starts := starts + (b'"driver"' not in note)) == launches:
+            break
+    return sorted(found)
+
+
+def _newest_first(source: Source) -> Iterator[Source]:
+    yield replace(source, parts=()) if source.parts else source
+    yield from filter(None, (open_part() for open_part in reversed(source.parts)))
+
+
+def _joined(newest_first: list[Source]) -> Source:
+    newest, *older = newest_first
+    return replace(newest, parts=[functools.partial(replace, part) for part in reversed(older)]) if older else newest
 
 
 def first_time_in(source: Source) -> str:
     """Empty if its first lines have none."""
+    source = next(source.with_its_parts())
     return min(_values_at(source, source.start, lambda record: record.time or None), default="")
 
 
@@ -68,7 +103,7 @@ def _values_at(source: Source, offset: int, value_of: Callable[[Record], Any]) -
 
 
 def _records_in(source: Source, start: int, end: int) -> list[Record]:
-    part = replace(source, start=start, size=end, earlier=b"", advance=int, learnt={})
+    part = replace(source, start=start, size=end, earlier=b"", parts=(), advance=int, learnt={})
     return [record for records in Reader(part, ignore).batches(1 << 20) for record in records]
 
 

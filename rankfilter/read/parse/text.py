@@ -163,10 +163,14 @@ class Text:
                 record = record._replace(line=traceback.exception_line or record.line)
         self._whole.append(record)
 
-    def release(self, line: int) -> list[Record]:
-        """As `take`, for a file that still grows: a record is whole if nothing was added to it after that line."""
+    def release(self, line: int, earlier_line: int) -> list[Record]:
+        """As `take`, for a file that still grows: a record is whole if nothing was added to it after that line.
+
+        A traceback that has not got to its exception waits longer, and is measured by `earlier_line`.
+        """
         for origin, current in list(self._open.items()):
-            if max(current.record.line, current.last_line) <= line:
+            is_cut_short = current.traceback and not current.traceback.kind
+            if max(current.record.line, current.last_line) <= (earlier_line if is_cut_short else line):
                 self._close(self._open.pop(origin))
         return self.take(line)
 

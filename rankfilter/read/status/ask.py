@@ -21,7 +21,16 @@ from rankfilter.identity.owner import host_name
 from rankfilter.read.input.files import Note
 from rankfilter.read.record import timestamp
 from rankfilter.read.why.frames import Frame, frames_in
-from rankfilter.schema import ANSWER_FILE, ANSWERS_SUFFIX, ASK_C, ASK_PYTHON, END_OF_ANSWER
+from rankfilter.schema import (
+    ANSWER_FILE,
+    ANSWERS_SUFFIX,
+    ASK_C,
+    ASK_PYTHON,
+    ASK_SIGNALS,
+    ASK_WAITER,
+    END_OF_ANSWER,
+    STACKS_SUFFIX,
+)
 
 _PYTHONS_TIME = 0.5  # Seconds for which Python's handler may be silent before the process counts as blocked in C.
 _BUSY_TIME = 0.05  # The same in CPU time, since a busy machine may keep a process from running at all.
@@ -60,7 +69,7 @@ def ask(logs: list[str], note: Note) -> list[Asked]:
         for asked in everyone:
             os.ftruncate(asked.fd, asked.start)
             if not asked.frames:
-                note(f"process {asked.process.pid} did not answer; it may be stopped, or stuck in the kernel")
+                note(f"process {asked.process.pid} did not answer; it may be stopped, stuck, or in signal.pause()")
         answered = [asked for asked in everyone if asked.frames]
         _save(answered, note)
     return answered
@@ -91,7 +100,7 @@ def _identity(path: str) -> tuple[int, int]:
 
 
 def _answer_file(pid: int) -> str | None:
-    if _signals_in(pid, "SigCgt") == {ASK_PYTHON, ASK_C}:
+    if _signals_in(pid, "SigCgt") == set(ASK_SIGNALS):
         for entry in os.scandir(f"/proc/{pid}/fd"):
             with suppress(OSError):
                 if os.readlink(entry.path).startswith(f"/memfd:{ANSWER_FILE} "):
@@ -104,15 +113,23 @@ def _signals_in(pid: int, row: str) -> set[int]:
     with open(f"/proc/{pid}/status", "rb") as file:
         match = re.search(rb"^%b:\s*(\w+)" % row.encode(), file.read(), re.MULTILINE)
     bits = int(match[1], 16) if match else 0
-    return {own for own in (ASK_PYTHON, ASK_C) if bits >> (signal.SIGRTMIN + own - 1) & 1}
+    return {own for own in ASK_SIGNALS if bits >> (signal.SIGRTMIN + own - 1) & 1}
 
 
 def _send(asked: Asked, which: int) -> bool:
+    pid = asked.process.pid
     with suppress(OSError, psutil.Error):
-        if asked.process.status() != psutil.STATUS_STOPPED and _answer_file(asked.process.pid):
+        if asked.process.status() != psutil.STATUS_STOPPED and not _awaits_a_signal(pid) and _answer_file(pid):
             asked.cpu_time = _main_threads_time(asked.process)
             asked.process.send_signal(signal.SIGRTMIN + which)  # psutil checks that the pid is still that process's.
             return True
+    return False
+
+
+def _awaits_a_signal(pid: int) -> bool:
+    """As in `signal.pause()`, which any signal would end."""
+    with suppress(OSError), open(f"/proc/{pid}/wchan", "rb") as file:
+        return file.read().endswith((b"pause", b"sigsuspend"))
     return False
 
 
@@ -124,9 +141,13 @@ def _is_awaited(asked: Asked, waited: float) -> bool:
     """Take the answer if it is whole, or ask again in C if it is time for that."""
     data = os.pread(asked.fd, _LONGEST, asked.start)
     has_settled, asked.size = len(data) == asked.size, len(data)
-    if END_OF_ANSWER in data or (data and asked.was_asked_in_c and has_settled):
+    if END_OF_ANSWER in data:
         _take_answer(asked, data.partition(END_OF_ANSWER)[0].decode(errors="replace"))
         return False
+    if data and asked.was_asked_in_c and has_settled and not asked.frames:
+        _take_answer(asked, data.decode(errors="replace"))
+        # It waits for another thread, which is the one to see. Python's own wait is safe to interrupt.
+        return asked.frames[-1].file.endswith("/threading.py") and _send(asked, ASK_WAITER)
     try:
         if not (data or asked.was_asked_in_c) and waited > _PYTHONS_TIME and _is_in_c(asked):
             asked.was_asked_in_c = True
@@ -157,7 +178,7 @@ def _save(answered: list[Asked], note: Note) -> None:
     by_file: dict[str, list[dict[str, Any]]] = {}
     for asked in answered:
         entry = {"pid": asked.process.pid, "is_child": asked.who["is_child"], "stack": asked.stack}
-        by_file.setdefault(asked.who["file"] + ANSWERS_SUFFIX, []).append(entry)
+        by_file.setdefault(asked.who["stacks_file"].removesuffix(STACKS_SUFFIX) + ANSWERS_SUFFIX, []).append(entry)
     for path, processes in by_file.items():
         draft = os.path.join(os.path.dirname(path), f".{os.path.basename(path)}.{os.getpid()}")
         try:

@@ -35,11 +35,11 @@ def latest_in(sources: list[Source], note: Note) -> Latest:
 
 def _is_beside(launch: Launch, later: list[Launch]) -> bool:
     """Whether it is of other roles than those launches, and was not over when they began."""
-    if not launch.ranks or any(_roles(launch) & _roles(other) for other in later):
+    if not launch.ranks or later[-1].ray_job or any(_roles(launch) & _roles(other) for other in later):
         return False
-    owners = [processes[0] for processes in launch.ranks.values()]
+    owners = launch.owners()
     return any(owner.last >= later[0].start or (owner.state.start and not owner.state.end) for owner in owners)
 
 
 def _roles(launch: Launch) -> set[str]:
-    return {processes[0].origin.role or "default" for processes in launch.ranks.values()}
+    return {owner.origin.role or "default" for owner in launch.owners()}

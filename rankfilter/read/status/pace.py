@@ -1,7 +1,9 @@
 """How long a rank may be quiet before that is odd, judged by the job's own pace."""
 
+import collections
 import itertools
 import statistics
+from typing import NamedTuple
 
 from rankfilter.read.merge.numbers import masked
 from rankfilter.read.parse.seek import last_records
@@ -10,7 +12,7 @@ from rankfilter.read.why.job import Job, Rank
 from rankfilter.read.why.progress import is_progress
 
 SHORTEST = 5.0  # Seconds. No shorter silence counts.
-_WITHOUT_A_PACE = 600.0  # The limit for a job that logs nothing again and again, as while it loads a model.
+WITHOUT_A_PACE = 600.0  # The limit for a job that logs nothing again and again, as while it loads a model.
 _USUAL_GAPS, _LONGEST_GAPS = 10, 2  # A silence is odd if it is so many times the usual gap, and the longest.
 _HISTORY_BYTES, _HISTORIES = 1 << 20, 3
 
@@ -19,7 +21,7 @@ def limits_of(ranks: list[Rank]) -> dict[Rank, float]:
     """In seconds, for the ranks of one role. Where only a few log their steps, the others have no limit."""
     own = {rank: limit for rank in ranks if (limit := _own_limit(rank))}
     if not own:
-        return dict.fromkeys(ranks, _WITHOUT_A_PACE)
+        return dict.fromkeys(ranks, WITHOUT_A_PACE)
     usual = statistics.median(own.values())
     return {rank: max(own.get(rank, usual), usual) for rank in (ranks if 2 * len(own) > len(ranks) else own)}
 
@@ -34,16 +36,24 @@ def _own_limit(rank: Rank) -> float | None:
     return max(SHORTEST, _USUAL_GAPS * statistics.median(gaps), _LONGEST_GAPS * max(gaps[1:]))
 
 
-def limit_by_pauses(job: Job, ranks: list[Rank]) -> float:
-    """A job may pause now and then, to save or to evaluate. So this looks further back in a few of the ranks' files."""
-    longest = 0.0
-    for rank in ranks[:_HISTORIES]:
-        for process in job.launch.ranks.get(rank.number, [])[:1] if rank.number is not None else ():
-            lines = [line for line in last_records(process.source, _HISTORY_BYTES) if line.origin == process.origin]
-            steps = [place for place, line in enumerate(lines) if line.time >= process.first and is_progress(line)]
-            if len(steps) > 2:  # The first steps may be slow for once, as when they are compiled.
-                longest = max([longest, *_gaps(lines[steps[2] :])])
-    return _LONGEST_GAPS * longest
+class History(NamedTuple):
+    """What a few of the ranks' files show further back."""
+
+    limit: float  # A job may pause now and then, to save or to evaluate. No pause up to this long is odd.
+    routine: set[str]  # The texts, without their numbers, that came again and again between the steps.
+
+
+def history_of(job: Job, ranks: list[Rank]) -> History:
+    longest, routine = 0.0, set()
+    processes = {process.origin: process for process in job.launch.processes()}
+    for process in filter(None, (processes.get(rank.state.origin) for rank in ranks[:_HISTORIES])):
+        lines = [line for line in last_records(process.source, _HISTORY_BYTES) if line.origin == process.origin]
+        steps = [place for place, line in enumerate(lines) if line.time >= process.first and is_progress(line)]
+        if len(steps) > 2:  # The first steps may be slow for once, as when they are compiled.
+            longest = max([longest, *_gaps([lines[place] for place in steps[2:]])])
+            counts = collections.Counter(masked(line.message) for line in lines[steps[0] : steps[-1]])
+            routine |= {text for text, count in counts.items() if count > 1}
+    return History(_LONGEST_GAPS * longest, routine)
 
 
 def _gaps(lines: list[Record]) -> list[float]:

@@ -21,6 +21,7 @@ def silent(job: Job) -> list[Rank]:
         rank
         for rank in (job.ranks if job.has_rank_files else ())
         if not (rank.state.end or rank.raised or rank.echo or rank.was_told_to_end or rank.state.is_alive or rank.crash)
+        and not rank.state.is_ray_worker
     ]
 
 

@@ -8,7 +8,8 @@ _FUNCTIONS = "distributed_c10d.py"  # torch's collectives are defined there.
 _WAITS_FOR_OTHERS = re.compile(r"distributed_c10d\.py|nn/parallel/distributed\.py|rendezvous\.py|rankfilter/primary")
 _PLUMBING = re.compile(r"c10d_logger\.py|distributed_c10d\.py|/rankfilter/(?:comms|process)/")
 _LIBRARY = re.compile(
-    r"^<(?!string|stdin)|/(?:site|dist)-packages/|/lib(?:64)?/python3[\d.t]*/|/rankfilter/(?:comms|primary|process|write)/"
+    r"^<(?!string|stdin)|/(?:site|dist)-packages/|/lib(?:64)?/python3[\d.t]*/|"
+    r"/rankfilter/(?:comms|events|identity|primary|process|startup|write)/"
 )
 
 

@@ -6,7 +6,7 @@ import socket
 
 import orjson
 
-from rankfilter.read.input.kinds import unpacked_name
+from rankfilter.read.input.kinds import unrotated_name
 from rankfilter.read.record import Record, seconds
 from rankfilter.read.why.evidence import Answer, Liveness, Proof, Stack
 from rankfilter.read.why.frames import collective_in, frames_in
@@ -49,12 +49,12 @@ def _stacks_file(start: Record) -> str:
     """The start note names the file, unless that only has another suffix than the rank's own."""
     if isinstance(name := start.field("stacks_file"), str):
         return os.path.join(os.path.dirname(start.file), os.path.basename(name).replace("\0", ""))
-    return os.path.splitext(unpacked_name(start.file))[0] + STACKS_SUFFIX
+    return os.path.splitext(unrotated_name(start.file))[0] + STACKS_SUFFIX
 
 
 def answer_of(start: Record) -> Answer | None:
     """What that process last answered to `rankfilter stacks`, on whichever node."""
-    path = unpacked_name(start.file) + ANSWERS_SUFFIX
+    path = _stacks_file(start).removesuffix(STACKS_SUFFIX) + ANSWERS_SUFFIX
     try:
         with open(path, "rb") as file:
             saved = orjson.loads(file.read(16 * _LONGEST))
@@ -80,4 +80,8 @@ def liveness_of(start: Record, last_time: str) -> Liveness | None:
     except psutil.AccessDenied:
         return Liveness(is_alive=True)
     # A container may share the host's name, but not its pids.
-    return None if names.isdisjoint(map(os.path.basename, (start.file, _stacks_file(start)))) else Liveness(True)
+    return (
+        None
+        if names.isdisjoint(map(os.path.basename, (start.file, unrotated_name(start.file), _stacks_file(start))))
+        else Liveness(True)
+    )

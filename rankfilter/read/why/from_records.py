@@ -78,6 +78,8 @@ class RecordCollector:
             yield of_profiler
             return
         note = record.field("lifecycle") if record.logger == OWN_LOGGER else None
+        if note == "driver":
+            return
         if note in ("start", "end"):
             yield Started(record) if note == "start" else self._end_of(record)
             return

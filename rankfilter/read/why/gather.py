@@ -38,6 +38,18 @@ def jobs_of(launches: Launches, sources: list[Source], note: Note, latest: int |
 
 
 def job_of(launch: Launch, dumps: list[Dump]) -> Job:
+    if not launch.ray_job:
+        return _job_of_a_group(launch, dumps)
+    # A console's lines name ranks without their roles, so they are taken to be of the first role.
+    first, *rest = launch.groups
+    job = _job_of_a_group(replace(first, others=launch.others), dumps if not rest else [])
+    roles = [job, *(_job_of_a_group(group, []) for group in rest)] if launch.roles else []
+    lives = {life[0]: _state_of(life) for life in launch.lives}
+    drivers = [lives[life[0]] for life in launch.lives if any(process.is_ray_driver for process in life)]
+    return job.joined(launch, roles, list(lives.values()), next(iter(drivers), None))
+
+
+def _job_of_a_group(launch: Launch, dumps: list[Dump]) -> Job:
     ranks = {rank: _state_of(processes) for rank, processes in launch.ranks.items()}
     others = [_state_of([process]) for process in launch.others]
     processes = launch.processes()
@@ -70,7 +82,9 @@ def job_of(launch: Launch, dumps: list[Dump]) -> Job:
 
     printed = [report.size for report in reports if report.size] + [dump.size for dump in dumps if dump.size]
     size = launch.world_size or max((size for size in printed if size > max(ranks, default=-1)), default=None)
-    if launch.has_rank_files and size and size <= _LARGEST_JOB:  # Then a rank without a file is news.
+    if (
+        launch.has_rank_files and not launch.ray_job and size and size <= _LARGEST_JOB
+    ):  # Then a rank without a file is news.
         ranks |= {rank: RankState(Origin(rank)) for rank in range(size) if rank not in ranks}
     workers = len({report.worker.pid for report in reports} - {None})
     highest = max([*ranks, *(directory.rank_of(report.worker) or -1 for report in all_reports)], default=-1)
@@ -86,6 +100,7 @@ def _state_of(processes: list[Process]) -> RankState:
         if process.origin.pid in (owner.origin.pid, None) or process.is_relay:
             state.absorb(process.state)
     if start := state.start:
+        state.is_ray_worker = any(p.ray_job for p in processes) and not any(p.is_ray_driver for p in processes)
         liveness = None if state.end else liveness_of(start, owner.last)
         for evidence in (stack_of(start, owner.next_start), answer_of(start), liveness):
             if evidence is not None:

@@ -1,5 +1,6 @@
 """One launch as the rules see it. It holds only the evidence that still stands at the launch's end."""
 
+import copy
 import functools
 import re
 from dataclasses import dataclass, replace
@@ -32,7 +33,7 @@ class Rank:
     @property
     def status(self) -> int | None:
         """By its own end note, or else as its launcher saw it."""
-        own = self.state.end and self.state.end.status
+        own = not self.state.is_ray_worker and self.state.end and self.state.end.status
         return own if own else self.exit.status if self.exit else None
 
     @property
@@ -59,7 +60,7 @@ class Rank:
 
     @property
     def got_sigterm(self) -> bool:
-        return bool(self.state.stack and self.state.stack.text and not self.crash)
+        return bool(self.state.stack and self.state.stack.text and not (self.crash or self.state.is_ray_worker))
 
     @property
     def was_told_to_end(self) -> bool:
@@ -170,6 +171,26 @@ class Job:
         self.everyone = [*self.ranks, *self.others]
         # Those whose end notes tell whether the launch has ended.
         self.noted = self.ranks if self.has_rank_files else [other for other in self.others if other.state.start]
+        self.roles: list[Job] = []  # On Ray, each role by itself.
+        self.driver: Rank | None = None
+
+    def joined(self, launch: Launch, roles: "list[Job]", lives: list[RankState], driver: RankState | None) -> "Job":
+        """The whole of a Ray job. This is its first role, which has the launchers' reports."""
+        whole = copy.copy(self)
+        whole.launch, whole.roles, whole.size = launch, roles, launch.world_size
+        whole.ranks = [rank for role in roles or [self] for rank in role.ranks]
+        whole.others = [*map(self._rank, lives), *self.others]
+        whole.everyone = [*whole.ranks, *whole.others]
+        whole.driver = next((other for other in whole.others if other.state is driver), None)
+        whole.noted, whole.has_rank_files = [whole.driver] if whole.driver else [], False
+        return whole
+
+    def without_workers(self) -> "Job":
+        """A Ray job in which no worker is at fault. It is then judged as its driver alone would be."""
+        rest = copy.copy(self)
+        rest.ranks, rest.least_size = [], 1
+        rest.others = rest.everyone = [other for other in self.others if not other.state.is_ray_worker]
+        return rest
 
     def reports(self, *meanings: Meaning) -> list[Report]:
         return [report for report in self._reports if report.sign.meaning in meanings]

@@ -2,9 +2,11 @@
 
 from typing import Literal, NamedTuple
 
+from rankfilter.read.merge.numbers import masked
 from rankfilter.read.record import Record
 from rankfilter.read.why.job import Job, Rank
 from rankfilter.read.why.progress import step_of
+from rankfilter.read.why.state import comes_after
 
 _MOST = 10
 
@@ -29,13 +31,20 @@ def _lone_warnings(job: Job, since: str) -> list[JobNote]:
             by_role.setdefault(rank.role, []).append(rank)
     lone: list[tuple[list[Rank], Record]] = []
     for ranks in by_role.values():
+        warnings = {rank: rank.state.warnings | _survived_errors(rank) for rank in ranks}
         raised: dict[tuple[str, str], list[Rank]] = {}
         for rank in ranks:
-            for key in rank.state.warnings:
+            for key in warnings[rank]:
                 raised.setdefault(key, []).append(rank)
         for key, few in raised.items():
-            last = max((rank.state.warnings[key] for rank in few), key=lambda record: record.time)
+            last = max((warnings[rank][key] for rank in few), key=lambda record: record.time)
             if len(few) < len(ranks) and len(few) <= max(1, len(ranks) // 4) and last.time >= since:
                 lone.append((few, last))
     lone.sort(key=lambda pair: (any(rank.number for rank in pair[0]), pair[1].time), reverse=True)
     return [JobNote("lone_warning", few, step_of(last), last.message[:1000]) for few, last in lone[:_MOST]]
+
+
+def _survived_errors(rank: Rank) -> dict[tuple[str, str], Record]:
+    records = (error.last.record for error in rank.state.errors.values() if not error.last.is_echo)
+    survived = (record for record in records if any(comes_after(line, record) for line in rank.state.progress[-1:]))
+    return {(record.logger, masked(record.message[:1000])): record for record in survived}

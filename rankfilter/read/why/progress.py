@@ -5,16 +5,21 @@ import re
 from rankfilter.read.record import STEP_FIELDS, Record
 
 _STEP = re.compile(
-    r"(?:(?<![a-z_-])|(?<=global_))(?<!job )(?:[Ss]tep|[Ii]ter(?:ation)?)['\"]?[ :=\[#]{1,12}(\d{1,18})\b", re.ASCII
+    r"(?:(?<![a-z_/-])|(?<=global_))(?<!job )(?<!per )(?:[Ss]tep|[Ii]ter(?:ation)?)['\"]?[ :=\[#]{1,12}"
+    r"(\d{1,3}(?:,\d{3}){1,4}|\d{1,18})\b(?!\.\d| ?m?s\b)",
+    re.ASCII,
 )
+# A bar that names other work, such as loading, counts no steps.
+_BAR = re.compile(r"(?:(?:Epoch|Train|Step)[^|]{0,40}?)? *\d+%\|[^|]*\| *(\d{1,18})/", re.ASCII)
+_EPOCH = re.compile(r"[Ee]poch['\"]?[ :=\[#]{1,12}(\d{1,9})\b(?!\.\d)", re.ASCII)
 _PROGRESS = re.compile(r"(?<![a-z])(?:[Ee]poch|[Ll]oss|[Bb]atch)['\"]?[ :=\[#]{1,12}\d|\d%\|", re.ASCII)
 _LOOKED_AT = 500  # Characters.
 
 
 def step_in_fields(record: Record) -> int | None:
     for name, value in record.fields:
-        if name in STEP_FIELDS and type(value) is int and abs(value) < 1 << 63:
-            return value
+        if name in STEP_FIELDS and (number := _whole_number(value)) is not None:
+            return number
     return None
 
 
@@ -22,8 +27,20 @@ def step_of(record: Record) -> int | None:
     """From a field, or else from the text."""
     if (step := step_in_fields(record)) is not None:
         return step
-    match = _STEP.search(record.message, 0, _LOOKED_AT)
-    return int(match[1]) if match else None
+    match = _STEP.search(record.message, 0, _LOOKED_AT) or _BAR.match(record.message, 0, _LOOKED_AT)
+    return int(match[1].replace(",", "")) if match else None
+
+
+def epoch_of(record: Record) -> int | None:
+    match = _EPOCH.search(record.message, 0, _LOOKED_AT)
+    return int(match[1]) if match else _whole_number(record.field("epoch"))
+
+
+def _whole_number(value: object) -> int | None:
+    if type(value) is int:
+        return value if abs(value) < 1 << 63 else None
+    digits = str(value).removesuffix(".0")
+    return int(digits) if digits.isascii() and digits.isdecimal() and len(digits) < 19 else None
 
 
 def is_progress(record: Record) -> bool:

@@ -63,18 +63,22 @@ def likely_error(job: Job) -> Verdict | None:
 
 
 def _by_errors(job: Job, counts: Callable[[Error, Rank], bool]) -> Verdict | None:
-    ranked = [_Failure(r.raised, r) for r in job.ranks if r.raised and not r.state.is_alive and counts(r.raised, r)]
+    ranked = [_Failure(r.raised, r) for r in job.ranks if r.raised and _is_over(r) and counts(r.raised, r)]
     if ranked:
         return _of_ranks(job, sorted(ranked, key=_order))
     unranked = [
         _Failure(error.first, other, error.count, error.last.record.line)
         for other in job.others
         for error in other.errors
-        if not (error.first.is_echo or other.state.is_alive)
+        if not (error.first.is_echo or other.state.is_alive or other.state.is_ray_worker)
         and error.first.certainty > Certainty.LOGGED
         and counts(error.first, other)
     ]
     return _of_unknown_ranks(job, unranked) if unranked else None
+
+
+def _is_over(rank: Rank) -> bool:
+    return rank.state.is_ray_worker or not rank.state.is_alive
 
 
 def _order(failure: _Failure) -> tuple[str, int]:

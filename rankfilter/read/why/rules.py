@@ -6,7 +6,7 @@ Causes are told from echoes by their kind first, and by time only then.
 from collections.abc import Callable
 
 from rankfilter.read.record import seconds
-from rankfilter.read.why import ends, raised, stalls, waits
+from rankfilter.read.why import ends, on_ray, raised, stalls, waits
 from rankfilter.read.why.evidence import Error
 from rankfilter.read.why.job import Job
 from rankfilter.read.why.sign import Cause, Hint, Meaning
@@ -95,7 +95,7 @@ def nothing_failed(job: Job, now: float) -> Verdict:
         return Verdict("unknown", [finding(Reason.NO_END)], failed=False)
     if not any(rank.state.start for rank in unfinished):
         return Verdict("unknown", [finding(Reason.FILES_MISSING, unfinished)], failed=False)
-    is_recent = now - max(seconds(process.last) for process in job.launch.processes()) < _RECENT
+    is_recent = _quiet_for(job, now) < _RECENT
     are_dead = all(rank.state.is_alive is False or not rank.state.start for rank in unfinished)
     if are_dead or (len(unfinished) < len(job.noted) and not is_recent):
         culprits = [rank for rank in unfinished if rank.number is not None]
@@ -125,7 +125,9 @@ RULES: list[Callable[[Job], Verdict | None]] = [
 
 def judge(job: Job, now: float) -> Verdict:
     """`now` is in seconds since 1970."""
-    verdict = next(filter(None, (rule(job) for rule in RULES)), None) or nothing_failed(job, now)
+    verdict = on_ray.ray_job(job, _quiet_for(job, now)) if job.launch.ray_job else None
+    rest = job.without_workers() if job.driver else job
+    verdict = verdict or next(filter(None, (rule(rest) for rule in RULES)), None) or nothing_failed(rest, now)
     if verdict.verdict != "ok":
         # A victim's timeout says less than the last words of the rank that it waited for.
         own = verdict.error if verdict.error and not (verdict.error.is_echo and verdict.culprits) else None
@@ -138,6 +140,10 @@ def judge(job: Job, now: float) -> Verdict:
             if echoed := [rank for rank in verdict.victims if rank.echo and rank.echo.meaning is meaning]:
                 verdict.findings.append(finding(reason, echoed, [echoed[0].proof]))
     return verdict
+
+
+def _quiet_for(job: Job, now: float) -> float:
+    return now - max(seconds(process.last) for process in job.launch.processes())
 
 
 def _last_error(job: Job, verdict: Verdict) -> Error | None:

@@ -52,6 +52,7 @@ class RankState:
     stack: Stack | None = None
     answer: Answer | None = None
     is_alive: bool | None = None
+    is_ray_worker: bool = False  # Ray ends it with the job, so neither its end nor the lack of one says anything.
     # What it says of others, as a launcher does.
     of_others: dict[object, Report | Error | Position] = field(default_factory=dict)
     # What others say of it.
@@ -67,7 +68,7 @@ class RankState:
         match evidence:
             case Said(record, is_progress):
                 self.lines = _with(self.lines, record)
-                if is_progress and not any(record.message == other.message for other in self.progress[-1:]):
+                if is_progress and not any(_are_equal(record, other) for other in self.progress[-1:]):
                     self.progress = _with(self.progress, record)
                 if record.level == "WARNING":
                     self._take_warning(record)
@@ -167,6 +168,10 @@ def comes_after(record: Record, other: Record) -> bool:
     if record.file == other.file:
         return record.line > other.line
     return bool(other.time) and record.time > other.time
+
+
+def _are_equal(record: Record, other: Record) -> bool:
+    return (record.message, record.fields) == (other.message, other.fields)
 
 
 def _with(records: list[Record], new: Record) -> list[Record]:

@@ -165,10 +165,10 @@ class Timeline:
 
 
 def _is_last_in_json(error: Error, state: RankState) -> bool:
-    if state.end and error.certainty > Certainty.LOGGED:
+    if state.end and error.certainty > Certainty.LOGGED and not state.is_ray_worker:
         return False  # The end note says how it ended.
     later = [line for line in state.lines if not line.was_printed and line.time > error.record.time]
-    may_be_survived = error.certainty is Certainty.LOGGED or error.record.was_printed
+    may_be_survived = error.certainty is Certainty.LOGGED or error.record.was_printed or state.is_ray_worker
     went_on = any(not line.origin.text and line.time > error.record.time for line in state.progress)
     return len(later) <= _CLEAN_UP_LINES and not (may_be_survived and went_on)
 

@@ -32,6 +32,7 @@ class Reason(enum.Enum):
     NEVER_WROTE = enum.auto()
     LEFT_THE_GROUP = enum.auto()
     MISSED = enum.auto()
+    ACTOR_DIED = enum.auto()
     # Echoes.
     TIMED_OUT = enum.auto()
     LOST_PEER = enum.auto()
@@ -63,6 +64,8 @@ class Reason(enum.Enum):
     FILES_MISSING = enum.auto()
     RUNNING = enum.auto()
     ALL_ENDED = enum.auto()
+    DRIVER_ENDED = enum.auto()
+    NO_DRIVER = enum.auto()
 
 
 @dataclass
@@ -71,13 +74,15 @@ class Finding:
     ranks: list[int] = field(default_factory=list)
     proof: list[Proof] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)  # `others` are ranks too.
+    role: str | None = None  # That of its ranks, on Ray.
 
 
 def finding(reason: Reason, ranks: Iterable[Rank] = (), proof: Iterable[Proof | None] = (), **details: Any) -> Finding:
     """Without `proof`, it takes the lines that show how the first few of those ranks ended."""
     ranks = list(ranks)
     proofs = list(filter(None, proof)) or [own for rank in ranks[:3] if (own := rank.proof)]
-    return Finding(reason, numbers_of(ranks), proofs, details)
+    roles = {rank.role for rank in ranks if rank.state.is_ray_worker} - {"default"}
+    return Finding(reason, numbers_of(ranks), proofs, details, roles.pop() if len(roles) == 1 else None)
 
 
 def numbers_of(ranks: Iterable[Rank]) -> list[int]:

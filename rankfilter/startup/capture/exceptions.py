@@ -80,6 +80,12 @@ class log_errors:
         )
 
 
+def log_caught(error: BaseException, files_only: bool) -> None:
+    """Log an exception that has ended a piece of work, though a framework keeps the process alive."""
+    _log(error, logging.ERROR, files_only)
+    _thread.unshown = None  # It would keep the exception's frames alive, and with them their tensors.
+
+
 def start(patches: Patches) -> None:
     """Log uncaught exceptions."""
     global _enabled

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import sys
 from typing import Any
 
 from rankfilter.identity import programs
@@ -10,14 +11,14 @@ from rankfilter.process import family
 from rankfilter.process.imports import after_import
 from rankfilter.process.notices import warn
 from rankfilter.process.patches import Patches
-from rankfilter.startup import capture, set_up
+from rankfilter.startup import capture, ray, set_up
 from rankfilter.startup.configure import DEFAULT_FOLDER, FILE_NAME, configure, run_options
 from rankfilter.startup.run.helper_programs import STREAMS, is_helper
 from rankfilter.write import routing
 from rankfilter.write.handlers.file_name import literal
 from rankfilter.write.handlers.rank_file import RankFileHandler
 
-SETTINGS = "RANKFILTER_RUN"  # JSON: the flags of `run`, its `cwd`, and the rank's `file`.
+SETTINGS = ray.RUN_SETTINGS
 
 
 def environment(**flags: object) -> dict[str, str]:
@@ -30,10 +31,14 @@ def environment(**flags: object) -> dict[str, str]:
 
 def boot() -> None:
     """Set this process up. Whatever goes wrong, the program starts."""
+    if programs.is_ray_daemon():
+        os.environ.pop(SETTINGS, None)  # Its children are daemons too.
     if SETTINGS not in os.environ or programs.is_own_or_internal():
         return
     try:
         settings = json.loads(os.environ[SETTINGS])
+        if programs.is_ray_worker():
+            _tidy_for_ray()
         if is_helper():
             _file_only(settings)
         else:
@@ -42,10 +47,17 @@ def boot() -> None:
         warn(f"cannot set logging up in process {os.getpid()}: {error}")
 
 
+def _tidy_for_ray() -> None:
+    """A worker's output is Ray's to read, and makes it no helper. And an empty entry in PYTHONPATH may be ours."""
+    os.environ[STREAMS] = ""
+    if os.environ.get("PYTHONPATH", "").endswith(f"site{os.pathsep}") and os.getcwd() in sys.path:
+        sys.path.remove(os.getcwd())
+
+
 def _set_up(settings: dict[str, Any]) -> None:
     run_options.cwd, run_options.quiet_level = settings["cwd"], settings.get("quiet_level")
     run_options.format, run_options.is_booting = settings.get("format", "auto"), True
-    capture.always_prints = settings["prints"]
+    run_options.rotation, capture.always_prints = settings.get("rotation", {}), settings["prints"]
     try:
         configure(settings["config"], level=settings["level"])
     except ValueError as error:  # It was checked, but this may be another node or another Python.
@@ -76,7 +88,7 @@ def _file_only(settings: dict[str, Any]) -> None:
     name = settings.get("file") or os.path.join(literal(os.path.join(settings["cwd"], folder)), FILE_NAME)
 
     def build() -> list[Any]:
-        logging.root.addHandler(file := RankFileHandler(name, stacks=False))
+        logging.root.addHandler(file := RankFileHandler(name, stacks=False, **settings.get("rotation", {})))
         return [file]
 
     set_up.replace(build, under_run=True)

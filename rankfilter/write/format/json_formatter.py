@@ -11,7 +11,7 @@ from typing import Any
 import pythonjsonlogger.json
 
 from rankfilter.process import dynamo
-from rankfilter.schema import EXCEPTION_FIELDS, PRESETS, STAMPS, Preset
+from rankfilter.schema import CLASH_PREFIX, EXCEPTION_FIELDS, PRESETS, STAMPS, Preset
 from rankfilter.write import kinds
 from rankfilter.write.format.encode import encode
 from rankfilter.write.format.fields import Fields, add_without_clash, fields_of, message_fields
@@ -59,7 +59,7 @@ class JsonFormatter(pythonjsonlogger.json.JsonFormatter):
         chosen = PRESETS[preset] if preset else Preset()
         self.rename_fields = {**chosen.renames, **self.rename_fields}
         self.static_fields = {**chosen.constants, **self.static_fields}
-        self.max_line_bytes = max_line_bytes
+        self.max_line_bytes, self._objects = max_line_bytes, chosen.objects
         self.timestamp: Any = self.timestamp if self.timestamp not in (True, False) else chosen.time_field or False
         names = [self.rename_fields.get(name, name) for name in _OURS]
         if len(set(names)) < len(names) or not all(isinstance(name, str) for name in names):
@@ -114,7 +114,8 @@ class JsonFormatter(pythonjsonlogger.json.JsonFormatter):
         data = {rename(name, name): value for name, value in stamps.items()}
         reserved = {rename(name, name) for name in _OURS}
         for name, value in fields.items():
-            add_without_clash(data, {rename(name, name): value}, reserved)
+            is_misfit = rename(name, name) in self._objects and not isinstance(value, dict)
+            add_without_clash(data, {f"{CLASH_PREFIX}{name}" if is_misfit else rename(name, name): value}, reserved)
         data |= {rename(name, name): value for name, value in exception.items()}
         if self.rename_fields_keep_missing:
             data |= {name: None for name in self.rename_fields.values() if name not in data}

@@ -3,7 +3,7 @@
 The command sends a real-time signal, and the process writes its stacks to a file in memory, which the command reads
 through /proc. That the file exists tells the command that the signal is safe to send.
 
-There are two signals. A Python handler is always safe, but can't run while the process is blocked in C. faulthandler
+A Python handler is always safe, but can't run while the process is blocked in C. faulthandler
 can, but may crash a process that is in the middle of a Python call. So the command uses that only when the Python
 handler has shown, by its silence, that no Python code is running.
 """
@@ -20,7 +20,7 @@ from rankfilter.identity.owner import host_name
 from rankfilter.process import dynamo, lifetime
 from rankfilter.process.descriptors import file_in_memory
 from rankfilter.process.patches import Patches
-from rankfilter.schema import ANSWER_FILE, ASK_C, ASK_PYTHON, END_OF_ANSWER
+from rankfilter.schema import ANSWER_FILE, ASK_C, ASK_SIGNALS, ASK_WAITER, END_OF_ANSWER
 from rankfilter.write.stamps import Origin
 
 
@@ -77,13 +77,19 @@ _file: _AnswerFile | None = None
 _owner: object = None
 
 
-def get_ready(path: str, origin: Origin, owner: object) -> None:
+def get_ready(path: str, stacks_path: str, origin: Origin, owner: object) -> None:
     """From now on, answer as a process of the rank whose file is at `path`."""
     global _file, _owner
     if sys.platform != "linux":
         return
     _owner = owner
-    who = {"pid": os.getpid(), "host": host_name(), "file": path, "is_child": origin["child"]}
+    who = {
+        "pid": os.getpid(),
+        "host": host_name(),
+        "file": path,
+        "stacks_file": stacks_path,
+        "is_child": origin["child"],
+    }
     who |= {name: origin["stamps"][name] for name in ("rank", "role")}
     with suppress(AttributeError, OSError, ValueError):  # Only the main thread may set a handler.
         if _file is None and all(signal.getsignal(number) in (signal.SIG_DFL, signal.SIG_IGN) for number in _signals()):
@@ -98,18 +104,18 @@ def stop(owner: object) -> None:
         _patches.undo()
 
 
-def _signals() -> tuple[int, int]:
-    return signal.SIGRTMIN + ASK_PYTHON, signal.SIGRTMIN + ASK_C
+def _signals() -> list[int]:
+    return [signal.SIGRTMIN + own for own in ASK_SIGNALS]
 
 
 def _set_handlers() -> _AnswerFile:
     file = _AnswerFile()
     for number in _signals():
         signal.signal(number, Answerer(file))
-        signal.siginterrupt(number, False)
+        signal.siginterrupt(number, number == signal.SIGRTMIN + ASK_WAITER)  # Otherwise a blocked call just goes on.
     assert file.fd is not None
     faulthandler.register(signal.SIGRTMIN + ASK_C, file.fd, all_threads=False)
-    _patches.add("two real-time signals, for `rankfilter stacks`", _remove_handlers)
+    _patches.add("three real-time signals, for `rankfilter stacks`", _remove_handlers)
     return file
 
 

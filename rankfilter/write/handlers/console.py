@@ -5,10 +5,12 @@ import math
 import sys
 from typing import Any, TextIO
 
+from rankfilter.identity import programs
 from rankfilter.process import pipe
-from rankfilter.process.streams import write_line
+from rankfilter.process.streams import is_standard_stream, write_line
 from rankfilter.schema import OWN_LOGGER
 from rankfilter.write import kinds
+from rankfilter.write.format.ray_tag import tagged
 from rankfilter.write.format.text_formatter import TextFormatter
 from rankfilter.write.handlers.base import OwnHandler, open_files
 from rankfilter.write.stamps import stamp_of
@@ -50,7 +52,7 @@ class ConsoleHandler(OwnHandler, logging.StreamHandler):  # type: ignore[type-ar
             patience = math.inf  # It would be lost, so it waits as it does in plain logging.
         try:
             if (target := stream or self.stream) is not None:  # pythonw has no stderr.
-                write_line(target, line, patience)
+                write_line(target, tagged(line) if _is_read_by_ray(target) else line, patience)
         except TimeoutError:
             self._stalled = stream
             raise
@@ -58,6 +60,10 @@ class ConsoleHandler(OwnHandler, logging.StreamHandler):  # type: ignore[type-ar
     def _destination(self) -> str:
         stream = self._stalled or self.stream
         return f"the console ({getattr(stream, 'name', type(stream).__name__)})"
+
+
+def _is_read_by_ray(stream: Any) -> bool:
+    return programs.is_ray_worker() and is_standard_stream(stream)
 
 
 kinds.OWN_HANDLERS.add(ConsoleHandler)

@@ -10,10 +10,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from rankfilter.identity import ray
 from rankfilter.process import lifetime
 from rankfilter.process.guesses import rewrites_text
 from rankfilter.schema import FORMAT, STACKS_SUFFIX
 from rankfilter.write import routing
+from rankfilter.write.format.clock import timestamp
 from rankfilter.write.format.fields import HIDDEN, fields_of
 from rankfilter.write.handlers import stacks
 from rankfilter.write.handlers.base import OwnHandler, own_record
@@ -29,6 +31,8 @@ class _Begun:
     status: os.stat_result | None
 
 
+_START_FIELDS = ("format", "stacks_at", "stacks_file", "ray_job")
+
 _begun: dict[str, _Begun] = {}  # By path.
 _forked_at, _has_ended = 0.0, False
 failure: BaseException | None = None  # The exception that ends a child of multiprocessing.
@@ -41,10 +45,19 @@ class Start:
 
     def __init__(self) -> None:
         self._pid, self._created, self._seq = os.getpid(), time.time(), next_seq()
+        self._notes: dict[str, logging.LogRecord] = {}  # By path.
 
-    def record(self, origin: Origin, path: str, stacks_path: str) -> logging.LogRecord:
+    def record(self, origin: Origin, path: str, stacks_path: str, is_a_part: bool) -> logging.LogRecord:
+        """Each later part of a rotated file gets a note that says the same, in case the first part is deleted."""
+        if is_a_part and path in _begun and (first := self._notes.get(path)):
+            fields = {name: getattr(first, name) for name in _START_FIELDS if hasattr(first, name)}
+            fields |= {"started": timestamp(first.created), STAMP: Stamp(origin=origin, seq=next_seq())}
+            return own_record(logging.INFO, "rank goes on in a new file", lifecycle="continued", **fields)
         stacks_at = os.path.getsize(stacks_path) if os.path.isfile(stacks_path) else 0
         record = own_record(logging.INFO, "rank started", lifecycle="start", format=FORMAT, stacks_at=stacks_at)
+        self._notes[path] = record
+        if job := ray.job():
+            record.ray_job = job
         if stacks_path != os.path.splitext(path)[0] + STACKS_SUFFIX:
             record.stacks_file = os.path.basename(stacks_path)
         record.created = self._created if self._pid == os.getpid() else _forked_at

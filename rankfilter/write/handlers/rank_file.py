@@ -8,6 +8,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
+from rankfilter.identity import ray
 from rankfilter.process import family, lifetime
 from rankfilter.write import kinds, routing
 from rankfilter.write.format.json_formatter import JsonFormatter
@@ -15,6 +16,7 @@ from rankfilter.write.handlers import answers, lifecycle, stacks
 from rankfilter.write.handlers.base import OwnHandler, open_files
 from rankfilter.write.handlers.file_name import FileName, literal
 from rankfilter.write.handlers.log_file import LogFile
+from rankfilter.write.handlers.rotation import Rotation
 from rankfilter.write.stamps import Origin, is_own, own_origin, stamp_of
 
 # How often we look whether the file is still in its place. To look at each record would be slow on a network.
@@ -41,6 +43,9 @@ class RankFileHandler(OwnHandler):
 
     :param filename: may hold ``{rank}``, ``{role}``, ``{run_id}``, ``{node}``, ``{local_rank}`` and
         ``{pid}``. Folders are made as needed, and the name follows the identity if that changes.
+    :param max_bytes: a size, such as ``"500M"``, at which the file gets the suffix ``.1``, ``.2`` and so on, and a new
+        one begins. By default it only grows.
+    :param backup_count: how many of those parts to keep. By default none is deleted.
     :param stacks: whether a rank that gets SIGTERM or crashes in native code leaves its stacks beside the file,
         and whether it answers ``rankfilter stacks``.
     """
@@ -48,8 +53,18 @@ class RankFileHandler(OwnHandler):
     all_ranks = True
     _safe_formatter = JsonFormatter
 
-    def __init__(self, filename: "str | os.PathLike[str]", *, stacks: bool = True) -> None:
+    def __init__(
+        self,
+        filename: "str | os.PathLike[str]",
+        *,
+        max_bytes: int | str | None = None,
+        backup_count: int | None = None,
+        stacks: bool = True,
+    ) -> None:
         self._file_name = FileName(filename)
+        if max_bytes is None and backup_count is not None:
+            raise ValueError("backup_count: it needs max_bytes, since there are no parts without that")
+        self._rotation = None if max_bytes is None else Rotation(max_bytes, backup_count)
         if not isinstance(stacks, bool):
             raise ValueError(f"stacks: cannot read {stacks!r}; use true or false")
         super().__init__()
@@ -74,14 +89,17 @@ class RankFileHandler(OwnHandler):
     def _begin(self) -> None:
         """Start the file now if this process is a rank. Otherwise that waits for the first record."""
         origin = own_origin()
-        if origin["stamps"]["rank"] is not None and not origin["child"]:
+        if origin["stamps"]["rank"] is not None and not (origin["child"] or ray.is_starting()):
             try:
                 with self.lock:
                     self._check(origin)
             except Exception as error:
                 self._report(error)
         elif origin["child"] and self._keeps_stacks:  # A DataLoader's worker may never log.
-            answers.get_ready(self._file_name.fill(origin["stamps"]), origin, self)
+            self._get_ready_to_answer(self._file_name.fill(origin["stamps"]), origin)
+
+    def _get_ready_to_answer(self, path: str, origin: Origin) -> None:
+        answers.get_ready(path, self._file_name.stacks_beside(path), origin, self)
 
     def close(self) -> None:
         """Release the file. A later record opens it again, since dictConfig closes everyone's handlers."""
@@ -100,6 +118,8 @@ class RankFileHandler(OwnHandler):
                 self._check(stamp["origin"])
             if "file" in stamp and stamp["file"] == self._path and _is_from_a_neighbour(stamp["origin"]):
                 return
+            if self._rotation and self._file and self._rotation.is_due(self._file, len(data)):
+                self._turn_over(self._rotation, self._file, stamp["origin"])
             try:
                 self._append(data)
             except OSError as error:
@@ -108,6 +128,13 @@ class RankFileHandler(OwnHandler):
                 self._check(stamp["origin"])
                 self._append(data)
         stamp["file"] = self._path
+
+    def _turn_over(self, rotation: Rotation, file: LogFile, origin: Origin) -> None:
+        try:
+            rotation.turn(file, own_origin()["child"])
+        except OSError as error:  # The file then grows on, which loses nothing.
+            self._report(OSError(error.errno, f"it is full, and can't be renamed ({error.strerror})"))
+        self._check(origin)
 
     def _needs_a_check(self, now: float) -> bool:
         self._watch.next_glance = now + _GLANCE_SECONDS
@@ -132,7 +159,8 @@ class RankFileHandler(OwnHandler):
         path = self._path if origin is self._origin else self._file_name.fill(origin["stamps"])
         deleted, self._watch.lines, self._origin = self._watch.lines, [], None
         status = self._file and self._file.status()
-        if not (status and status.st_nlink == 0 and path == self._path):
+        # With rotation, a file that is gone is an old part, whose lines must not come back.
+        if self._rotation or not (status and status.st_nlink == 0 and path == self._path):
             deleted = []
         if not (self._file and path == self._path and self._file.is_in_place()):
             self._close_file()
@@ -143,7 +171,7 @@ class RankFileHandler(OwnHandler):
             family.claim()
             self._note_start(self._file, origin)
         if is_own(origin) and self._keeps_stacks:
-            answers.get_ready(path, origin, self)
+            self._get_ready_to_answer(path, origin)
         for line in deleted:
             self._append(line)
         self._origin = origin
@@ -154,7 +182,8 @@ class RankFileHandler(OwnHandler):
         stacks_path = self._file_name.stacks_beside(file.path)
         if not lifecycle.has_start(file):
             self._half_line = _ends_in_half_a_line(file.path)
-            self._append(self._line(self._start.record(origin, file.path, stacks_path)).encode(errors="replace"))
+            note = self._start.record(origin, file.path, stacks_path, is_a_part=self._rotation is not None)
+            self._append(self._line(note).encode(errors="replace"))
             self._watch.lines.clear()
         lifecycle.began(file, self, origin)
         if self._keeps_stacks and os.path.isfile(file.path):
@@ -167,7 +196,11 @@ class RankFileHandler(OwnHandler):
 
     def _settings(self, origin: Origin) -> dict[str, Any]:
         """The arguments with which another process can write to the same file."""
-        return {"filename": literal(self._file_name.fill(origin["stamps"]))}
+        return {"filename": literal(self._file_name.fill(origin["stamps"])), **self._rotation_settings()}
+
+    def _rotation_settings(self) -> dict[str, Any]:
+        rotation = self._rotation
+        return {"max_bytes": rotation.max_bytes, "backup_count": rotation.backup_count} if rotation else {}
 
     def _destination(self) -> str:
         return self._path

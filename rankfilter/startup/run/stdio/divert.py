@@ -8,20 +8,24 @@ import subprocess
 import sys
 import termios
 import time
+import traceback
 import tty
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
-from rankfilter.identity import programs
+from rankfilter.identity import programs, ray
+from rankfilter.identity.current import whoami
 from rankfilter.process import lifetime, marks
-from rankfilter.process.descriptors import file_in_memory, moved_high
+from rankfilter.process.descriptors import moved_high
 from rankfilter.process.notices import warn
 from rankfilter.process.patches import Patches
+from rankfilter.process.streams import write_line
 from rankfilter.schema import STDERR_LOGGER, STDIO_LOGGER, STDOUT_LOGGER
 from rankfilter.startup.capture.progress import is_quiet
 from rankfilter.startup.run import helper_programs
 from rankfilter.write import routing
-from rankfilter.write.handlers import rank_file
+from rankfilter.write.handlers import lifecycle, rank_file
 from rankfilter.write.stamps import own_origin
 
 # Through a shell that leaves at once, the relay is no child of the rank's, which may wait for any child. A scheduler
@@ -63,8 +67,10 @@ class _Diversion:
 
     def introduce(self, who: object) -> None:
         if (mark := marks.introduction(who)) != self._who:
-            self._who = mark
+            is_first, self._who = not self._who, mark
             self._send(mark)
+            if is_first:  # Until it has started, it can't save last words.
+                self.wait_for_the_relay()
 
     def has_lost_its_relay(self) -> bool:
         return self._answer(0) == b""
@@ -113,7 +119,10 @@ class _Diversion:
 
 
 def _new_stream(numbers: list[int]) -> _Stream:
-    console, spool = moved_high(os.dup(numbers[0])), file_in_memory("rankfilter-stdio")
+    console, first = moved_high(os.dup(numbers[0])), os.memfd_create("rankfilter-stdio")
+    # The kernel tells the relay of a write at once, but only of one through a descriptor that was opened by name.
+    spool = moved_high(os.open(f"/proc/self/fd/{first}", os.O_WRONLY | os.O_APPEND))
+    os.close(first)
     # This lock lasts until the last process has closed its copy of the descriptor, and so tells the relay when to end.
     fcntl.flock(spool, fcntl.LOCK_SH)
     reader = moved_high(os.open(f"/proc/self/fd/{spool}", os.O_RDWR))
@@ -161,13 +170,28 @@ def start(patches: Patches) -> None:
     """Divert this process's output as soon as it is a rank's own process, or one that may become that."""
     rank_file.after_check.append(_update)
     patches.add("descriptors 1 and 2", _stop)
+    patches.wrap(traceback, "print_exception", _print_as_one_error)
     _update()
+
+
+def _print_as_one_error(print_exception: Any, *args: Any, **kwargs: Any) -> None:
+    """The relay couldn't tell the later lines of an exception's text from the next print."""
+    with marks.between(marks.BEGIN_ERROR, marks.END_ERROR):
+        print_exception(*args, **kwargs)
+
+
+def _show_the_text_of_exit() -> None:
+    """Python has printed it, but it doesn't look like an error."""
+    for code in lifecycle.exit_code[:1] if _diversion and _diversion.pid == os.getpid() and is_quiet() else ():
+        if isinstance(code, str):
+            with suppress(OSError, ValueError):
+                write_line(sys.stderr, "".join(f"[rank{whoami().rank}]:{line}\n" for line in code.splitlines()))
 
 
 def _update() -> None:
     global _diversion, _failed_in
     origin, files = own_origin(), [h for h in routing.root_handlers() if isinstance(h, rank_file.RankFileHandler)]
-    if origin["child"] or programs.is_launcher() or not files or _failed_in == os.getpid():
+    if origin["child"] or programs.is_launcher() or ray.is_starting() or not files or _failed_in == os.getpid():
         return
     try:
         if not (_diversion and _diversion.pid == os.getpid()):
@@ -205,4 +229,4 @@ def _stop() -> None:
     _end()
 
 
-lifetime.at_exit[lifetime.Stage.OUTPUT].append(_wait)
+lifetime.at_exit[lifetime.Stage.OUTPUT] += [_show_the_text_of_exit, _wait]

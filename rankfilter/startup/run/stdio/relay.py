@@ -14,18 +14,21 @@ import time
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import orjson
+
 from rankfilter.identity.current import set_identity
 from rankfilter.process import family, marks
 from rankfilter.process.pipe import READER_PATIENCE, Pipe
 from rankfilter.startup.run.stdio.sorter import Entry, Sorter
-from rankfilter.startup.run.stdio.spool import Spool, pump
+from rankfilter.startup.run.stdio.spool import Alarm, Spool, pump
 from rankfilter.write.handlers.base import own_record
 from rankfilter.write.handlers.rank_file import RankFileHandler
-from rankfilter.write.stamps import stamp_of
+from rankfilter.write.stamps import next_seq, stamp_of
 
-_BUSY_POLL, _IDLE_POLL = 0.002, 0.02  # Seconds.
+_SHORT_PAUSE, _LONG_PAUSE = 0.001, 0.05  # Seconds, unless a write ends them.
 _MOST_UNSHOWN = 64 << 20  # Bytes that may wait for a console that nobody reads.
-_FLOOD = 64 << 20  # With so many bytes unread, ordinary lines are stored many to a record, which is much quicker.
+_FLOOD = 1 << 20  # With so many bytes unread, ordinary lines are stored in bulk, which is much quicker.
+_LINES_AT_ONCE = 20
 
 
 class _Piece(NamedTuple):
@@ -55,9 +58,11 @@ class _Console:
         self._given += len(piece.data) + 1
         self._pieces.put(piece)
 
-    def finish(self) -> None:
-        """Wait for as long as someone reads."""
+    def close(self) -> None:
         self._pieces.put(None)
+
+    def wait(self) -> None:
+        """For as long as someone reads."""
         shown = None
         while self._thread.is_alive() and shown != self._shown:
             shown = self._shown
@@ -74,6 +79,7 @@ class _Console:
             if piece.is_awaited:
                 with suppress(OSError):
                     os.write(self._answers, b".")
+        os.close(self._fd)
 
 
 class _Store:
@@ -95,15 +101,28 @@ class _Store:
 
     def keep(self, entry: Entry, logger: str) -> None:
         traceback = entry.traceback
-        record = own_record(entry.level, traceback.headline() if traceback else "\n".join(entry.lines), logger)
+        text = traceback.headline() if traceback else "" if entry.is_bulk else "\n".join(entry.lines)
+        record = own_record(entry.level, text, logger)
         record.created, record.msecs = entry.time, entry.time % 1 * 1000
         if traceback:
             fields = dict(traceback.fields())
             record.exc_text = fields["exc_info"]
             if traceback.kind:
                 stamp_of(record)["exception"] = fields["exc_type"], fields["exc_message"]
-        if self._handler:
+        if self._handler and entry.is_bulk:
+            with suppress(OSError):
+                _write_in_bulk(self._handler, record, entry.lines)
+        elif self._handler:
             self._handler.handle(record)
+
+
+def _write_in_bulk(handler: RankFileHandler, record: logging.LogRecord, texts: list[str]) -> None:
+    """The same record with each of the texts. Only the first is formatted."""
+    first = orjson.loads(handler.format(record))
+    own = ({"message": text, "seq": (seq := next_seq()), "dedup_key": f"{first['dedup_key']}-{seq}"} for text in texts)
+    lines = [orjson.dumps(first | values, option=orjson.OPT_APPEND_NEWLINE) for values in own]
+    for start in range(0, len(lines), _LINES_AT_ONCE):
+        handler._write(record, b"".join(lines[start : start + _LINES_AT_ONCE]).decode())
 
 
 class _Stream:
@@ -124,9 +143,11 @@ class _Stream:
             if place % 2 == 0 and part:
                 shown += [part] if self._open_marks or not self._store.is_quiet else []
                 if not self._open_marks:
-                    self._sorter.take(part, written)
+                    self._sorter.take(part, written, in_bulk=self.spool.unread > _FLOOD)
             elif part in (b"[", b"]"):
                 self._open_marks = max(0, self._open_marks + (1 if part == b"[" else -1))
+            elif part in (b"<", b">"):
+                self._sorter.mark_error(is_open=part == b"<", now=written)
             elif part:
                 shown += self._keep(now, is_last=True)
                 is_awaited |= part == b"flush"
@@ -140,13 +161,9 @@ class _Stream:
     def _keep(self, now: float, is_last: bool) -> list[bytes]:
         """Store the entries that are whole. Returns what a quiet rank shows of them."""
         entries = self._sorter.entries(now, is_last)
-        errors = [entry for entry in entries if entry.level >= logging.ERROR]
-        if len(entries) > 1 and self.spool.unread > _FLOOD:
-            lines = [line for entry in entries if entry.level < logging.ERROR for line in entry.lines]
-            entries = [Entry(now, logging.INFO, lines), *errors]
         for entry in entries:
             self._store.keep(entry, self._logger)
-        shown = errors if self._store.is_quiet else []
+        shown = [entry for entry in entries if entry.level >= logging.ERROR and self._store.is_quiet]
         return [f"{self._store.label}{line}\n".encode(errors="replace") for entry in shown for line in entry.lines]
 
 
@@ -163,26 +180,27 @@ def _without_unfinished_end(data: bytes, is_cut: bool) -> tuple[bytes, bytes]:
 
 def main(answers: int, descriptors: dict[str, list[int]]) -> None:
     family.mark_as_child()
-    wake, store, streams = threading.Event(), _Store(), []
+    alarm, store, streams = Alarm(), _Store(), []
     for logger, (console, reader, *terminal) in descriptors.items():
         if terminal:
-            threading.Thread(target=pump, args=[*terminal, console, wake], daemon=True).start()
-        spool = Spool(reader, wake)
+            threading.Thread(target=pump, args=[*terminal, console], daemon=True).start()
+        spool = Spool(reader, alarm)
         streams.append(_Stream(logger, spool, _Console(console, spool, answers), store))
-    pause = _BUSY_POLL
-    while any(stream.spool.has_writers or stream.spool.unread > 0 for stream in streams):
-        if sum(stream.relay() for stream in streams):
-            pause = _BUSY_POLL
+    still_open, pause = streams[:], _SHORT_PAUSE
+    while still_open:
+        ended = [stream for stream in still_open if not stream.spool.has_writers]
+        busy = [stream for stream in still_open if stream.relay()]
+        for stream in (stream for stream in ended if stream not in busy):
+            stream.relay(is_last=True)
+            stream.console.close()
+            still_open.remove(stream)
+        if busy or ended:
+            pause = _SHORT_PAUSE
         else:
-            wake.wait(pause)
-            wake.clear()
-            pause = min(_IDLE_POLL, pause * 1.2)
+            alarm.wait(pause)
+            pause = min(_LONG_PAUSE, 2 * pause)
     for stream in streams:
-        while stream.relay():
-            pass
-        stream.relay(is_last=True)
-    for stream in streams:
-        stream.console.finish()
+        stream.console.wait()
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The relay's end of a spool."""
 
+import ctypes
 import errno
 import fcntl
 import mmap
@@ -13,19 +14,43 @@ CHUNK = 1 << 16
 
 _KEPT_BYTES = 64  # Of what was read last. If they are no longer in their place, the spool has been emptied.
 _FREED_AT_ONCE = 1 << 20
+_IN_MODIFY = 2
+
+
+class Alarm:
+    """Wakes the relay as soon as a spool is written to. When a rank aborts, its container may end a moment later."""
+
+    def __init__(self) -> None:
+        self._libc = ctypes.CDLL(None)
+        self._writes = self._libc.inotify_init1(os.O_NONBLOCK)  # If the user has too many, we are left with polling.
+        self._rings = os.eventfd(0, os.EFD_NONBLOCK)
+        self._poll = select.poll()
+        for fd in filter(lambda fd: fd >= 0, (self._writes, self._rings)):
+            self._poll.register(fd, select.POLLIN)
+
+    def watch(self, fd: int) -> None:
+        self._libc.inotify_add_watch(self._writes, b"/proc/self/fd/%d" % fd, _IN_MODIFY)
+
+    def ring(self) -> None:
+        os.eventfd_write(self._rings, 1)
+
+    def wait(self, seconds: float) -> None:
+        for fd, _ in self._poll.poll(seconds * 1000):
+            os.read(fd, 4096)
 
 
 class Spool:
-    def __init__(self, fd: int, wake: threading.Event) -> None:
+    def __init__(self, fd: int, alarm: Alarm) -> None:
         self.fd, self.offset = fd, 0
         self.has_writers = True
         self._last, self._freed = b"", 0
-        threading.Thread(target=self._await_the_last_writer, args=[wake], daemon=True).start()
+        alarm.watch(fd)
+        threading.Thread(target=self._await_the_last_writer, args=[alarm], daemon=True).start()
 
-    def _await_the_last_writer(self, wake: threading.Event) -> None:
+    def _await_the_last_writer(self, alarm: Alarm) -> None:
         fcntl.flock(self.fd, fcntl.LOCK_EX)
         self.has_writers = False
-        wake.set()
+        alarm.ring()
 
     @property
     def unread(self) -> int:
@@ -56,7 +81,7 @@ class Spool:
             self._freed = end
 
 
-def pump(terminal: int, spool: int, console: int, wake: threading.Event) -> None:
+def pump(terminal: int, spool: int, console: int) -> None:
     """Copy what the rank writes to its pseudo-terminal into the spool, and keep that terminal's size the console's."""
     poll = select.poll()
     poll.register(terminal, select.POLLIN)
@@ -64,7 +89,6 @@ def pump(terminal: int, spool: int, console: int, wake: threading.Event) -> None
         try:
             if poll.poll(500):
                 os.write(spool, os.read(terminal, CHUNK))
-                wake.set()
             fcntl.ioctl(terminal, termios.TIOCSWINSZ, fcntl.ioctl(console, termios.TIOCGWINSZ, bytes(8)))
         except OSError as error:
             if error.errno == errno.EIO and any(events == select.POLLHUP for _, events in poll.poll(0)):

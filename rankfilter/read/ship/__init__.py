@@ -1,0 +1,1 @@
+"""Sends the folded log to an OpenTelemetry collector. It needs the extra `otlp`."""
