@@ -3,7 +3,6 @@
 python benchmarks/watch_speed.py [SECONDS_TO_FOLLOW]
 """
 
-import os
 import resource
 import statistics
 import subprocess
@@ -15,26 +14,12 @@ import time
 import orjson
 import psutil
 
-from rankfilter.read.record import seconds, timestamp
+from rankfilter.read.record import seconds
 
-RANKS, LINES_A_SECOND, OLD_STEPS = 1024, 10_000, 2_000
+from synthetic import RANKS, append, bare_parse, line, step_line
+
+LINES_A_SECOND, OLD_STEPS = 10_000, 2_000
 RANKFILTER = [sys.executable, "-m", "rankfilter"]
-
-
-def line(rank, seq, when, message, logger="train", **fields):
-    head = {"timestamp": timestamp(when), "level": "INFO", "logger": logger, "message": message}
-    who = {"rank": rank, "local_rank": rank % 8, "world_size": RANKS, "role": "default", "node": f"gpu-{rank // 8}"}
-    rest = {"pid": 1000 + rank, "run_id": None, "seq": seq, "dedup_key": f"9f2c41d07be35a60-{seq}", **fields}
-    return orjson.dumps(head | who | rest, option=orjson.OPT_APPEND_NEWLINE)
-
-
-def step_line(rank, step, when):
-    return line(rank, step + 2, when, f"step {step} loss {2 + rank / 9973:.4f}")
-
-
-def append(folder, rank, data):
-    with open(f"{folder}/default-{rank}.jsonl", "ab") as file:
-        file.write(data)
 
 
 def write_history(folder, steps):
@@ -42,15 +27,6 @@ def write_history(folder, steps):
     for rank in range(RANKS):
         note = line(rank, 1, start, "rank started", "rankfilter", lifecycle="start")
         append(folder, rank, note + b"".join(step_line(rank, step, start + step) for step in range(steps)))
-
-
-def bare_parse(folder):
-    began = time.process_time()
-    for name in os.listdir(folder):
-        with open(f"{folder}/{name}", "rb") as file:
-            for text in file:
-                orjson.loads(text)
-    return time.process_time() - began
 
 
 def cpu_time(*arguments):

@@ -51,7 +51,7 @@ def test_public_names_are_those_that_were_promised():
 
 def test_imports_point_down_and_none_is_of_torch():
     layers = {"cli": 6, "startup": 5, "primary": 4, "comms": 4, "events": 4, "write": 3, "read": 3}
-    layers |= {"process": 2, "identity": 1, "schema": 1}
+    layers |= {"process": 2, "identity": 1, "schema": 0}
     package, seen = jobs.ROOT / "rankfilter", set()
     for path in package.rglob("*.py"):
         if (own := path.relative_to(package).parts[0].removesuffix(".py")) in ("__init__", "__main__"):
@@ -64,7 +64,7 @@ def test_imports_point_down_and_none_is_of_torch():
                 if top == "rankfilter" and part not in (own, ""):  # A config names classes by their public names.
                     assert layers.get(part, 9) < layers[own], f"{path} imports {prefix}{alias.name}"
                     seen.add(own)
-    assert seen == layers.keys() - {"identity", "schema"}
+    assert seen == layers.keys() - {"schema"}
 
 
 @pytest.mark.parametrize("name", COMMANDS)

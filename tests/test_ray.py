@@ -1,4 +1,4 @@
-"""Real Ray. It asks the clouds' metadata addresses as it starts, so it runs only in a network that has just loopback."""
+"""Real Ray. It asks the clouds' metadata addresses as it starts, so it runs in a network of loopback alone."""
 
 import re
 import shutil
@@ -40,19 +40,20 @@ def offline(home):
 
 @pytest.fixture(scope="module")
 def cluster():
-    """Gives a function that runs a command beside a cluster which knows nothing of rankfilter, and which srun started."""
+    """Gives a function that runs a command beside a cluster, as from srun, that knows nothing of rankfilter."""
     with tempfile.TemporaryDirectory(dir="/tmp") as home:  # The paths of Ray's sockets must be short.
         env = offline(home)
-        of_slurm = {"SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 1, "SLURM_STEP_ID": 0}
-        start = [*RAY, "start", "--head", "--block", "--num-cpus=3", "--object-store-memory=100000000"]
+        of_slurm = {"SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 1, "SLURM_STEP_ID": 0, "PYTHONUNBUFFERED": 1}
+        code = "import ray, time; print('at', ray.init(num_cpus=3)['gcs_address']); time.sleep(3600)"
+        start = [sys.executable, "-c", code]
         with (
             open(f"{home}/output", "wb") as output,
             jobs.started(*ON_LOOPBACK, *start, env=env | of_slurm, stdout=output, stderr=output, cwd=home) as head,
         ):
             try:
-                jobs.wait_for(lambda: "Ray runtime started" in Path(output.name).read_text(), 180)
+                address = jobs.wait_for(lambda: re.search(r"^at (\S+)\n", Path(output.name).read_text(), re.MULTILINE))
                 inside = ["nsenter", f"--net=/proc/{head.pid}/ns/net"]
-                env["RAY_ADDRESS"] = "127.0.0.1:6379"
+                env["RAY_ADDRESS"] = address[1]
                 yield lambda *command, **options: jobs.run(*inside, *command, env=env, timeout=300, **options)
             finally:
                 for process in psutil.Process(head.pid).children(recursive=True):
@@ -128,7 +129,8 @@ def test_verls_groups_have_their_own_files_also_in_a_submitted_job(cluster):
 @pytest.mark.torch
 def test_ray_train_shows_lines_once_and_its_failure_is_named(cluster):
     result = cluster(*RUN, *PROGRAM, "train", status=1)
-    assert (result.stdout + result.stderr).count("step 1 done") - result.stderr.count('"message":"step 1 done"}') == 1
+    lines = [line for line in (result.stdout + result.stderr).splitlines() if '"backlog"' not in line]
+    assert sum("step 1 done" in line for line in lines) == 1 and ("default", 0, "step 1 done") in shown(result)
     assert [line["exc_type"] for line in jobs.read("logs/default-1.jsonl") if "exc_type" in line] == ["ValueError"]
     [launch] = launches()
     assert (launch["verdict"], launch["culprits"], launch["error"]) == ("error", [1], "ValueError: bad batch")

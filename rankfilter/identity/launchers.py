@@ -113,8 +113,9 @@ def _readings(env: Variables) -> Iterator[Reading]:
     torch = replace(torch, local_size=torch.local_size or env.number("LOCAL_SIZE") or None)  # DeepSpeed's name for it.
     is_on_ray = is_ray_actor(env)
     torch = _on_ray(env, torch) if is_on_ray else torch
-    # Slurm or MPI may have started Ray's nodes, and a worker inherits the number of its node's task.
-    rows = [row for row in LAUNCHERS if not is_on_ray or row.rank.startswith(("HOROVOD", "JAX"))]
+    # Slurm or MPI may have started Ray's nodes, and what Ray starts there inherits the number of that task.
+    is_started_by_ray = is_on_ray or env.text("RAY_JOB_CONFIG_JSON_ENV_VAR")
+    rows = [row for row in LAUNCHERS if not is_started_by_ray or row.rank.startswith(("HOROVOD", "JAX"))]
     others = [reading for row in rows if (reading := _read(env, row)).rank is not None]
     local, node = torch.local_rank, env.number("NODE_RANK")
     several = env.number("WORLD_SIZE") != 1

@@ -2,10 +2,10 @@
 
 import gzip
 import http.server
+import importlib.util
 import json
 import os
 import shutil
-import sys
 import threading
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from logs import START, Rank, ago, command
 
 
 class Receiver(http.server.BaseHTTPRequestHandler):
-    """The server's `answers` are statuses, or functions that give a status, headers and a body. After those it accepts."""
+    """The server's `answers` are statuses, or functions that give a status, headers and a body. Then it accepts."""
 
     def do_POST(self):
         data = self.rfile.read(int(self.headers["Content-Length"]))
@@ -247,7 +247,7 @@ def test_ledger_of_an_earlier_release_is_read(server):
 def test_real_collector_takes_it():
     for rank in range(4):
         Rank(rank, at=ago(10)).say("hello from all")
-    port, agent = jobs.free_port(), Path(sys.executable).parent / "rotel-agent"
+    port, agent = jobs.free_port(), Path(importlib.util.find_spec("rotel").origin).parent / "rotel-agent"
     options = ["--exporter=blackhole", "--debug-log=logs", "--debug-log-verbosity=detailed"]
     options += [f"--otlp-http-endpoint=127.0.0.1:{port}", f"--otlp-grpc-endpoint=127.0.0.1:{jobs.free_port()}"]
     with open("collector", "wb") as output, jobs.started(agent, "start", *options, stdout=output, stderr=output):

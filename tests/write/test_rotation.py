@@ -68,8 +68,8 @@ def test_logrotates_numbers_count_the_other_way():
     assert [text for text, _ in said("logs/default-0.jsonl")] == [f"step {step}" for step in range(100)]
 
 
-def test_events_are_checked_across_parts():
-    job("from rankfilter import events\nfor step in range(40): events.emit(events.StepEnd(step=step))")
+def test_events_are_read_across_parts():
+    job("from rankfilter import events\nfor step in range(40): events.emit(events.StepEnd(step, {0: 'ok'}))")
     assert len(list(rankfilter.events.read("logs"))) == 80
 
 
@@ -77,8 +77,9 @@ def test_events_are_checked_across_parts():
 def test_children_share_the_file_and_sigkill_loses_and_doubles_nothing(method):
     code = f"""
         import itertools, logging, multiprocessing, os, threading, rankfilter
+        from rankfilter import RankFileHandler
         rankfilter.configure({{
-            "handlers": {{"f": {{"()": "rankfilter.RankFileHandler", "filename": "logs/default-0.jsonl", "max_bytes": 3000}}}},
+            "handlers": {{"f": dict(filename="logs/default-0.jsonl", max_bytes=3000, **{{"()": RankFileHandler}})}},
             "root": {{"level": "INFO", "handlers": ["f"]}},
         }})
         def work(name):

@@ -17,6 +17,7 @@ LINES = {
     Reason.PRINTED_OFTEN: "the same error was printed {count} times, so no single rank is to blame",
     Reason.ONLY_ONE_LEFT: "all other ranks only waited or lost a connection, so the error is that of {ranks}",
     Reason.LOGGED_LAST: "{ranks} logged an error and nothing after it",
+    Reason.DRIVER_RAISED: "the driver raised this, and no actor had failed",
     Reason.REPORTED: "the launcher says that {ranks} failed",
     Reason.EXITED: "{ranks} exited with status {status}",
     Reason.EXITED_ALIKE: "{ranks} failed in the same way, with status {status}, so none is to blame",

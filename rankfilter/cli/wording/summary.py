@@ -65,16 +65,16 @@ def summary_of(job: Job, verdict: Verdict) -> str:
         return f"The ranks disagreed on their model or their collectives{when}."
     if verdict.verdict == "stalled" and not verdict.culprits:
         return f"A collective never ended{when}, and these logs name no rank that was missing."
-    sentence = f"{_who(job, verdict)} {_what(verdict)}{when}"
+    sentence = f"{_who(verdict)} {_what(verdict)}{when}"
     shows_error = error and verdict.verdict in ("error", "all_failed") and verdict.cause is Cause.PROGRAM
     return f"{sentence}: {shortened(error.headline, 160)}" if error and shows_error else f"{sentence}."
 
 
-def _who(job: Job, verdict: Verdict) -> str:
+def _who(verdict: Verdict) -> str:
     role = verdict.findings[0].role
     if verdict.verdict == "all_failed":
         return f"All {role} ranks" if role else "All ranks"
-    if job.driver and verdict.error and verdict.error is job.driver.raised:
+    if verdict.findings[0].reason is Reason.DRIVER_RAISED:
         return "The driver"
     nodes = {*(rank.host for rank in verdict.culprits), *verdict.failed_nodes}
     where = f" on {shortened(node, 60)}" if len(nodes) == 1 and (node := nodes.pop()) else ""

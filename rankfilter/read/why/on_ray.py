@@ -5,10 +5,9 @@ says nothing. The driver's says whether the job failed, and its exception often 
 """
 
 import re
-from dataclasses import replace
 
 from rankfilter.read.why import ends, raised, stalls, waits
-from rankfilter.read.why.evidence import Error
+from rankfilter.read.why.evidence import Certainty, Error
 from rankfilter.read.why.job import Job, Rank
 from rankfilter.read.why.sign import Cause, Meaning
 from rankfilter.read.why.verdict import Reason, Verdict, finding
@@ -26,16 +25,26 @@ def ray_job(job: Job, quiet_for: float) -> Verdict | None:
     alive = [rank for rank in ([driver] if driver else job.ranks) if rank.state.is_alive]
     if alive:
         return Verdict("unknown", [finding(Reason.RUNNING, job.ranks or alive)], failed=False)
-    error = driver.raised or driver.echo if driver and driver.state.end and driver.state.end.error else None
+    error = _exception_of(driver) if driver else None
     named = _named_by(error, workers) if error else []
     if verdict := _raised(job, named, error) or _waited(job) or _died(job, named, error) or _lost_by_peers(job):
         return verdict
+    if driver and error and (own := driver.raised) and own.cause:
+        return Verdict("error", [finding(Reason.DRIVER_RAISED, proof=[own.proof])], [], own, own.cause, own.hint)
     if driver or job.stop or job.launcher_failed:
         return None
     are_over = quiet_for > _RECENT or all(rank.state.end or rank.state.is_alive is False for rank in job.ranks)
     if are_over and all(len({rank.step for rank in role.ranks} - {None}) < 2 for role in job.roles):
         return Verdict("ok", [finding(Reason.NO_DRIVER)], failed=False)
     return Verdict("unknown", [finding(Reason.NO_END if are_over else Reason.NO_END_YET, job.ranks)], failed=False)
+
+
+def _exception_of(driver: Rank) -> Error | None:
+    """The one that ended it, even if that only reports on a worker."""
+    note = driver.state.end and driver.state.end.record
+    if not note or note.field("outcome") != "exception":
+        return None
+    return Error(note, str(note.field("cause")), Certainty.FATAL)
 
 
 def _named_by(error: Error, workers: list[Rank]) -> list[Rank]:
@@ -77,7 +86,7 @@ def _died(job: Job, named: list[Rank], of_driver: Error | None) -> Verdict | Non
         return verdict
     cause = Cause.HOST_MEMORY if "low on memory" in of_driver.text or job.reports(Meaning.OUT_OF_MEMORY) else None
     found = finding(Reason.ACTOR_DIED, culprits, [of_driver.proof])
-    return Verdict("vanished", [found], culprits, replace(of_driver, trace=""), cause)
+    return Verdict("vanished", [found], culprits, of_driver, cause)
 
 
 def _lost_by_peers(job: Job) -> Verdict | None:

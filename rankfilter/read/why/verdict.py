@@ -20,6 +20,7 @@ class Reason(enum.Enum):
     PRINTED_OFTEN = enum.auto()
     ONLY_ONE_LEFT = enum.auto()
     LOGGED_LAST = enum.auto()
+    DRIVER_RAISED = enum.auto()
     # An end without one.
     REPORTED = enum.auto()
     EXITED = enum.auto()
