@@ -3,7 +3,7 @@
 python benchmarks/report_size.py [FOLDER]
 
 The job is made up: 1,024 ranks and a million lines, of which half don't fold. A node falls silent, one rank is slow and
-one logs an error. With FOLDER, the page and its screenshots stay there; docs/report.png is from these.
+one logs an error. With FOLDER, the page and its screenshots stay there.
 """
 
 import datetime
@@ -18,6 +18,8 @@ from pathlib import Path
 
 import orjson
 from playwright.sync_api import sync_playwright
+
+from synthetic import bare_parse
 
 RANKS, STEPS = 1024, 490
 WORDS = ["alpha", "bravo", "delta", "echo", "kilo", "lima", "oscar", "romeo", "tango", "zulu"]
@@ -57,9 +59,10 @@ def main():
         Path(f"logs/default-{rank}.stacks").touch()
         with open(f"logs/default-{rank}.jsonl", "wb") as file:
             write_rank(rank, file, chance)
-    start = time.perf_counter()
+    peer = bare_parse("logs")
     subprocess.run([sys.executable, "-m", "rankfilter", "report", "logs", "-o", "job.html"], check=True)
-    print(f"written in {time.perf_counter() - start:.0f} s: {os.path.getsize('job.html') / 1e6:.1f} MB (goal 10)")
+    own, peer = sum(os.times()[2:4]), (peer + bare_parse("logs")) / 2
+    print(f"written in {own:.0f} s, {own / peer:.1f} times a bare parse: {os.path.getsize('job.html') / 1e6:.1f} MB")
     Path("empty.html").write_text("<p id=status>nothing")
     with (
         sync_playwright() as playwright,
@@ -72,7 +75,7 @@ def main():
             page.goto(Path(f"{name}.html").resolve().as_uri())
             page.screenshot(path=f"{name}-{scheme}.png")
             times[name] = max(times.get(name, 0), time.perf_counter() - start)
-    print(f"drawn in {times['job']:.2f} s (goal 2): {times['job'] / times['empty']:.1f} times an empty page")
+    print(f"drawn in {times['job']:.2f} s: {times['job'] / times['empty']:.1f} times an empty page")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import jobs
+from logs import launches
 
 pytestmark = pytest.mark.torch
 
@@ -112,3 +113,46 @@ def test_log_errors_beats_the_echo_of_a_slow_clean_up():
     result = jobs.run(*RUN, *jobs.torchrun(2, jobs.script("import os", code)), status=1)
     errors = [(line["rank"], line["exc_type"]) for line in jobs.records(result.stderr) if "exc_type" in line]
     assert errors == [(1, "AssertionError"), (0, "RuntimeError")]
+
+
+@pytest.mark.framework
+@jobs.needs("deepspeed")
+def test_deepspeeds_launcher_and_zero_3():
+    address = ["--master_addr=127.0.0.1", f"--master_port={jobs.free_port()}"]
+    launcher = [sys.executable, "-m", "deepspeed.launcher.runner", "--num_accelerators=2", *address]
+    result = jobs.run(
+        *RUN, *launcher, PROGRAMS / "zero.py", env={"DS_ACCELERATOR": "cpu", "HOME": Path.cwd()}, timeout=400
+    )
+    console = [line for line in split(result.stdout + result.stderr)[0] if line["logger"] == "job"]
+    assert sorted(jobs.messages(console)) == [*(f"an error on rank {n}; the primary is 0" for n in range(2)), "trained"]
+    lines = [line for n in range(2) for line in jobs.read(f"logs/default-{n}.jsonl") if line["message"] == "trained"]
+    assert len({line[when]["weight"] for line in lines for when in ("before", "after")}) == 4
+    assert "pass the module" in lines[0]["refusal"]
+    assert [launch["verdict"] for launch in launches()] == ["ok"]
+
+
+@pytest.mark.framework
+@jobs.needs("accelerate")
+def test_accelerates_launcher_and_its_loggers():
+    code = """
+        import logging, accelerate
+        accelerate.PartialState(cpu=True)
+        log = accelerate.logging.get_logger("job")
+        log.logger.addFilter(lambda record: setattr(record, "caller", record.filename) or True)
+        log.info("info"), log.error("error"), log.info("everyone", main_process_only=False)
+        log.info("turn", in_order=True)
+    """
+    options = [
+        "--multi_gpu",
+        "--num_processes=2",
+        "--main_process_ip=127.0.0.1",
+        f"--main_process_port={jobs.free_port()}",
+    ]
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", *options]
+    result = jobs.run(*RUN, *launcher, jobs.script(code), env={"HF_HOME": "cache"})
+    console = [line for line in jobs.records(result.stderr) if line["logger"] == "job"]
+    assert sorted((line["rank"], line["message"].split()[-1]) for line in console) == sorted(
+        [(0, "info"), *((rank, text) for rank in range(2) for text in ("error", "everyone", "turn"))]
+    )
+    own = [line for line in jobs.read("logs/default-1.jsonl") if line["logger"] == "job"]
+    assert [line["caller"] for line in own] == ["script.py"] * 4

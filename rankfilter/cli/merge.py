@@ -9,7 +9,6 @@ examples:
 """
 
 import argparse
-import gc
 import itertools
 import sys
 import time
@@ -73,14 +72,11 @@ class _Merge:
             sources = ends.parts_since(sources, chosen.since)
         elif chosen.steps and not self._args.exact:
             sources = ends.parts_from_step(sources, chosen.steps.start)
-        gc.disable()  # Reading makes millions of objects and no cycles; looking for those takes a third of the time.
-        try:
+        with output.without_collecting_garbage():
             if chosen.tail is None:
                 yield from self._fold(sources, note)
             else:
                 yield ends.last_events(sources, chosen.tail, lambda parts: self._each(parts, note))
-        finally:
-            gc.enable()
 
     def _each(self, sources: list[Source], note: Note) -> Iterator[Event]:
         return itertools.chain.from_iterable(self._fold(sources, note))

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import os
 import re
 import select
@@ -77,6 +78,16 @@ def notes(args: argparse.Namespace) -> Iterator[Notes]:
             sys.stdout.flush()
         for text in texts:
             _say(args, text)
+
+
+@contextmanager
+def without_collecting_garbage() -> Iterator[None]:
+    """Reading makes millions of objects and hardly any cycles. Looking for those would take a third of the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 @contextmanager

@@ -15,9 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from rankfilter.cli import check, comms, output, why
+from rankfilter.cli.page.charts import charts_of
 from rankfilter.cli.page.excerpt import Excerpt
 from rankfilter.cli.page.picture import Picture
 from rankfilter.cli.page.render import render
+from rankfilter.cli.page.series import Series
 from rankfilter.events.analyzer import check_offline
 from rankfilter.read.comms.calls import Timings, is_profiled, timings
 from rankfilter.read.input.files import Source, ignore
@@ -40,7 +42,7 @@ def main(args: argparse.Namespace) -> int:
     target = Path(args.output)
     if target.is_dir() or not target.parent.is_dir():
         raise ValueError(f"-o: {target} is not a file in a folder that exists")
-    with output.reading(args, passes=2, bar=True) as (sources, notes):
+    with output.without_collecting_garbage(), output.reading(args, passes=2, bar=True) as (sources, notes):
         if target.exists() and any(os.path.samefile(target, s.name) for s in sources if os.path.isfile(s.name)):
             raise ValueError(f"-o: {target} is one of the logs; name another file")
         page = render(_gather(sources, notes)).encode(errors="backslashreplace")
@@ -60,6 +62,7 @@ def _gather(sources: list[Source], notes: output.Notes) -> dict[str, Any]:
     everything = launches.all or list(jobs)
     verdicts = {launch: judge(jobs[launch], time.time()) for launch in reversed(jobs)}
     pictures, has_events = {launch: Picture(launch, verdicts[launch]) for launch in everything[-_PICTURES:]}, False
+    series = Series()
     excerpt = Excerpt({(launch.number, rank.number) for launch, found in verdicts.items() for rank in found.culprits})
     for event in itertools.chain.from_iterable(fold(sources, launches, False, None, notes)):
         launch, records = event.launch, event.records
@@ -67,6 +70,8 @@ def _gather(sources: list[Source], notes: output.Notes) -> dict[str, Any]:
         has_events |= records[0].logger == EVENTS_LOGGER
         if launch in pictures:
             pictures[launch].add(records)
+        if launch is everything[-1]:
+            series.add(records)
     timed = next(filter(is_profiled, reversed(everything)), None)
     measured = timings(sources, launches, timed, notes) if timed else Timings([], [], False)
     parts = (part for source in sources for part in source.with_its_parts())
@@ -88,11 +93,12 @@ def _gather(sources: list[Source], notes: output.Notes) -> dict[str, Any]:
             "ticks": picture and bands and picture.ticks(),
         }
 
-    entries = excerpt.entries()
+    entries, (charts, undrawn) = excerpt.entries(), charts_of(series)
     omitted = [
         (f"Of {excerpt.count:,} events, left out of the log and its search", excerpt.count - len(entries), "merge"),
         ("Long texts whose middle is left out", excerpt.cut, "merge"),
         ("Earlier launches left out", len(everything) - _LAUNCHES, "why"),
+        ("Numeric fields that aren't drawn", undrawn, "merge --json"),
         ("Rows of collectives left out", len(measured.ops) - _ROWS, "comms --json"),
         ("Findings left out", len(findings) - _ROWS, "check"),
     ]
@@ -100,6 +106,7 @@ def _gather(sources: list[Source], notes: output.Notes) -> dict[str, Any]:
         "launches": list(map(part, verdicts)),
         "left_out": [*(f"{what}: {n:,}. See rankfilter {command}." for what, n, command in omitted if n > 0), *notes],
         "entries": entries,
+        "charts": charts,
         "timed_launch": timed and timed.number,
         "slow": comms.verdict(measured),
         "columns": comms.COLUMNS,

@@ -8,7 +8,6 @@ examples:
 """
 
 import argparse
-import gc
 import sys
 import time
 from typing import Any, NamedTuple
@@ -72,14 +71,10 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _look(paths: list[str], note: Note) -> _Status:
-    gc.disable()  # Reading makes many objects and few cycles.
-    try:
-        with opened(paths, note) as sources:
-            now = time.time()  # Before reading, which sees no more than the files had when they were opened.
-            jobs, since = latest_in(sources, note)
-            standings = [standing for job in jobs if (standing := standing_of(job, now)).states]
-    finally:
-        gc.enable()
+    with output.without_collecting_garbage(), opened(paths, note) as sources:
+        now = time.time()  # Before reading, which sees no more than the files had when they were opened.
+        jobs, since = latest_in(sources, note)
+        standings = [standing for job in jobs if (standing := standing_of(job, now)).states]
     if not standings:
         raise ValueError("these files have no lines yet")
     return _Status(standings, [own for job in jobs for own in notes_of(job, since)])
@@ -166,7 +161,7 @@ def _lines(status: _Status) -> list[Line]:
     lines += [("", ""), *_table(status.standings)]
     hints = [(output.shortened(note_line(note), 2 * _WIDTH), "yellow") for note in status.notes[:_NOTES]]
     if len(status.notes) > _NOTES:
-        hints.append(("More ranks raised warnings of their own; see --json.", ""))
+        hints.append(("There are more notes; see --json.", ""))
     if any(not rank.answered_frames for standing in status.standings for rank in standing.silent):
         hints.append((ASK_FOR_STACKS, ""))
     if any(state in ("failed", "gone") for standing in status.standings for state in standing.states.values()):

@@ -110,7 +110,7 @@ def _while_running(job: Job) -> dict[str, Any]:
 
 def note_object(note: JobNote) -> dict[str, Any]:
     values = {"kind": note.kind, "ranks": numbers_of(note.ranks), "step": note.step, "message": note.message}
-    return values | {"role": note.ranks[0].role, "summary": note_line(note)}
+    return values | {"field": note.field, "role": note.ranks[0].role, "summary": note_line(note)}
 
 
 def _printable(name: str) -> str:

@@ -45,7 +45,7 @@ class Call:
     latency: float | None = None
     waited: float | None = None  # Where it differs from the latency.
     stalled: bool = False
-    events: Any = None  # On a GPU, those of its start and end.
+    first_event: Any = None  # On a GPU, that of its start.
 
 
 under_way: dict[Call, float] = {}  # Each with the time from which it counts as waiting.

@@ -17,10 +17,14 @@ def report(limit: float) -> None:
     now = perf_counter()
     if all(now - since < limit for since in calls.under_way.copy().values()):
         return
-    gpu.read_events(all_of_them=True)  # Only now: reading from this thread could spoil a CUDA graph's capture.
+    unknown = gpu.read_events_from_a_side_thread()
     seen = set()
     for call, since in calls.under_way.copy().items():
-        if (key := (call.group, call.peer)) not in seen and not call.stalled and now - since >= limit:
+        if (
+            (key := (call.group, call.peer)) not in seen
+            and not (call.stalled or call in unknown)
+            and now - since >= limit
+        ):
             call.stalled = True
             _log(logging.ERROR, call, "open", f"is still open after {now - since:.0f} s", _stack(call))
         seen.add(key)

@@ -79,7 +79,8 @@ class _Operator:
     def _begin(self, args: tuple[Any, ...], tensor: Any, caller: FrameType | None) -> Call | None:
         if not tensor.is_cpu and (tensor.is_meta or (tensor.is_cuda and gpu.is_capturing())):
             return None
-        op, group = self._op, calls.group_of(self._unbox_group(args[self._group_at]))
+        process_group = self._unbox_group(args[self._group_at])
+        op, group = self._op, calls.group_of(process_group)
         size, last = op.bytes_of(args[op.argument or 0], len(group.ranks)), group.latest
         if (frame := _object_function(caller)) is None:
             call = calls.begin(op.name, size, group)
@@ -101,7 +102,7 @@ class _Operator:
                 overlaps = last in calls.under_way and tensor.is_cpu
                 call.follows = overlaps or call.backward == last.backward != -1
         if tensor.is_cuda:
-            gpu.started(call, tensor.device)
+            gpu.started(call, process_group, tensor.device)
         return call
 
     def _watch(self, call: Call, result: Any, tensor: Any) -> Any:
@@ -111,7 +112,8 @@ class _Operator:
         boxed = result[-1] if isinstance(result, tuple) else result
         work = None if boxed is None else self._unbox_work(boxed)
         if tensor.is_cuda:
-            gpu.launched(call, work, tensor.device)
+            is_ddps = call.backward != -1 and not call.caller.endswith(_C10D_FILES)
+            gpu.launched(call, work, tensor.device, output_stays=is_ddps)
         elif not tensor.is_cpu or work is None:
             calls.end(call, None)
         elif endings.by_future(call, work, now=not call.is_async and call.caller.endswith(_C10D_FILES)):

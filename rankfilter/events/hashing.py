@@ -18,8 +18,10 @@ _PIECE_BYTES = 1 << 21  # The most that is ever copied, from a GPU or to make it
 def checksum(module_or_state_dict: Any) -> dict[str, str]:
     """By name, a hash over each tensor's bytes, shape and dtype. It runs no collective.
 
-    It takes a module, an optimizer or a state dict, however nested. Of a DTensor it takes the local shard. The
-    names lose what DDP, ``torch.compile`` and other wrappers add.
+    It takes a module, an optimizer or a state dict, however nested. Of a DTensor, and of a module under DeepSpeed
+    ZeRO-3, it takes the local shard. The names lose what DDP, ``torch.compile`` and other wrappers add.
+
+    :raises ValueError: if DeepSpeed has left a tensor without its values, so that all models would hash alike.
     """
     state = module_or_state_dict
     if not (isinstance(state, Mapping) or hasattr(state, "state_dict")):
@@ -39,14 +41,29 @@ def _tensors(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...
     if hasattr(value, "state_dict") and not isinstance(value, Mapping):
         modules = value.modules() if hasattr(value, "modules") else ()
         gathers = any(type(module).__name__ == "FullyShardedDataParallel" for module in modules)
-        value = dict([*value.named_parameters(), *value.named_buffers()]) if gathers else value.state_dict()
+        parameters = value.parameters() if hasattr(value, "named_parameters") else ()
+        if gathers or any(hasattr(parameter, "ds_tensor") for parameter in parameters):
+            value = dict([*value.named_parameters(), *value.named_buffers()])
+        else:
+            value = value.state_dict()
     if isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _tensors(item, (*path, str(key)))
     elif hasattr(value, "to_local"):
         yield path, value.detach().to_local()
     elif hasattr(value, "dtype") and hasattr(value, "shape"):
-        yield path, value
+        yield path, _shard_of(value, ".".join(path)) if "deepspeed" in sys.modules else value
+
+
+def _shard_of(tensor: Any, name: str) -> Any:
+    """Under ZeRO-3 a parameter is empty, and its shard is an attribute, which a state dict lacks."""
+    if (shard := getattr(tensor, "ds_tensor", None)) is not None:
+        if shard.numel() != getattr(shard, "ds_numel", shard.numel()):
+            raise ValueError(f"checksum: DeepSpeed has moved {name} to NVMe, where it can't be hashed")
+        return shard
+    if tuple(tensor.shape) == (0,) and hasattr(tensor, "is_floating_point") and tensor.is_floating_point():
+        raise ValueError(f"checksum: {name} is empty, as under DeepSpeed ZeRO-3; pass the module, not its state dict")
+    return tensor
 
 
 def _pieces(tensor: Any) -> Iterator[Any]:

@@ -28,6 +28,11 @@ class Store:
             self._store = group.get_group_store()
         else:  # Older versions of torch.
             self._store = sys.modules["torch.distributed.distributed_c10d"]._get_default_store()
+        if type(self._innermost()) is sys.modules["torch.distributed"].Store:
+            raise RuntimeError(
+                'run_once: this process group has no Store to wait on, as with backend="mpi"; '
+                'use "gloo" or "nccl" for the default group, which also work under mpirun'
+            )
         self._deadline, self._someone_died = deadline, someone_died
         self._lost: StoreLost | None = None
         self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -38,10 +43,13 @@ class Store:
             self._call = lambda name, args: getattr(self._store, name)(*args)  # type: ignore[method-assign]
 
     def host_name(self) -> str:
+        return str(getattr(self._innermost(), "host", None) or "127.0.0.1")  # A FileStore has none.
+
+    def _innermost(self) -> Any:
         store = self._store
         while hasattr(store, "underlying_store"):
             store = store.underlying_store
-        return str(getattr(store, "host", None) or "127.0.0.1")  # A FileStore has none.
+        return store
 
     def close(self) -> None:
         self._requests.put(None)

@@ -1,4 +1,5 @@
 import os
+import random
 import re
 import shutil
 from pathlib import Path
@@ -137,3 +138,52 @@ def test_bad_target_is_refused_and_no_log_is_overwritten():
     Path("empty").touch()
     command("report", "empty", "-o", "logs/job.html")
     assert "<title>unknown" in Path("logs/job.html").read_text()
+
+
+def charts_in(page):
+    """By title, the words beside it."""
+    captions = re.findall(r"<figcaption><b>(.*?)</b>(.*?)</figcaption>", page, re.DOTALL)
+    return {title: re.findall(r">(?:&#9679; )?([^<>\n]+)</span>", rest) for title, rest in captions}
+
+
+@pytest.mark.parametrize("as_text", [False, True], ids=["fields", "text"])
+def test_charts_name_the_ranks_that_leave_the_band_and_no_others(as_text):
+    chance = random.Random(0)
+    for number in range(8):
+        rank = Rank(number, 8)
+        for step in range(100):
+            loss = (
+                float("nan")
+                if step >= 90 + (number != 2)
+                else 3 + chance.gauss(0, 0.5) + 20 * (number == 5 and step > 50)
+            )
+            fields = {} if as_text else {"step": step, "loss": "NaN" if loss != loss else loss, "lr": 0.1}
+            rank.say(f"step {step} loss {loss} lr=0.1" if as_text else "done", after=1 + (number == 6) / 2, **fields)
+    assert charts_in(page_of()) == {
+        "loss": ["rank 5", "not finite from step 90, first on rank 2"],
+        "lr": [],
+        "seconds per step": ["rank 6"],
+    }
+
+
+def test_of_many_fields_a_sensible_few_are_drawn_and_a_long_job_is_thinned_out(monkeypatch):
+    monkeypatch.setattr("rankfilter.cli.page.series._MOST_STEPS", 20)
+    rank = Rank(0, 1)
+    for step in range(300):
+        rank.say(
+            "done", step=step, constant=1, **{f"<i>{n}": step * n for n in range(1, 12)}, train_loss=1e308 / (step + 1)
+        )
+    page = page_of()
+    assert list(charts_in(page))[::6] == ["train_loss", "seconds per step"] and "constant" not in charts_in(page)
+    assert "aren&#39;t drawn: 7." in page and "<i>" not in page
+    assert 10 <= len(re.search(r'class="median" d="M(.*?)"', page)[1].split()) / 2 <= 42
+
+
+@in_chromium
+def test_long_tracebacks_and_victims_errors_are_folded_until_clicked(browser):
+    Rank(0, 2).say("broken", "ERROR", exc_info="\n".join(f"frame {n}" for n in range(20)))
+    Rank(1, 2).crash(CLOSED)
+    page = show(browser, "logs")
+    assert [text in page.inner_text("#log") for text in ("broken", "frame 9", "Traceback")] == [True, False, False]
+    page.click("#log summary")
+    assert "frame 9" in page.inner_text("#log") and page.locator("#log .victim summary").count() == 1

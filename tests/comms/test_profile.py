@@ -1,11 +1,8 @@
 import json
-import sys
-import types
 
 import pytest
 
 from rankfilter import comms
-from rankfilter.comms import calls, gpu
 
 import jobs
 
@@ -164,25 +161,3 @@ def test_starting_imports_no_torch_and_no_thread():
 def test_bad_option_is_refused_by_name(options):
     with pytest.raises(ValueError, match=f"^{next(iter(options))}: "):
         comms.profile(**options)
-
-
-def test_call_on_a_gpu_ends_when_its_event_has_and_nothing_synchronises(monkeypatch):
-    """With a stand-in for CUDA, which has no `synchronize`: this checks our logic, and not torch's."""
-    stream = types.SimpleNamespace(clock=0, reached=0)
-
-    class Event:
-        def __init__(self, enable_timing):
-            self.query = lambda: stream.reached >= self.time
-            self.elapsed_time = lambda other: other.time - self.time
-
-        def record(self, on):
-            self.time = on.clock = on.clock + 7
-
-    cuda = types.SimpleNamespace(Event=Event, current_stream=lambda device: stream)
-    monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(cuda=cuda))
-    call = calls.begin("all_reduce", 4, calls.Group("0", [0], "0"))
-    gpu.started(call, "cuda"), gpu.launched(call, None, "cuda"), gpu.read_events()
-    assert call in calls.under_way
-    stream.reached = 14
-    gpu.read_events()
-    assert (calls.ended.pop(), call.latency, calls.under_way) == (call, 0.007, {})

@@ -234,3 +234,14 @@ def test_example_evaluates_on_rank_0_and_all_stop_together():
     assert [int(step) for step, name, _ in rows if name == "train"] == list(range(1, final["epochs"] + 1))
     assert [int(step) for step, name, _ in rows if name == "eval"] == list(range(3, final["epochs"] + 1, 3))
     assert rows[-1][1:] == ["final", str(final["loss"])]
+
+
+@pytest.mark.torch
+def test_group_without_a_real_store_gets_a_clear_error():
+    """With backend="mpi", which torch's wheels lack, the group has such a placeholder."""
+    code = """
+        import rankfilter, torch.distributed as dist, torch.testing._internal.distributed.fake_pg
+        dist.init_process_group("fake", store=dist.Store(), rank=0, world_size=2)
+        rankfilter.run_once(print)
+    """
+    assert "RuntimeError: run_once: this process group has no Store" in jobs.python(code, status=1).stderr

@@ -2,6 +2,8 @@
 
 import collections
 import logging
+from itertools import repeat
+from operator import attrgetter
 
 import orjson
 
@@ -9,8 +11,11 @@ from rankfilter.cli.output import as_text, shortened
 from rankfilter.read.merge.fold import Event
 from rankfilter.read.merge.summary import summary
 from rankfilter.read.record import level_number
+from rankfilter.read.why.from_records import is_echo
 
 _LONGEST = 6_000  # Characters of one event.
+
+_rank = attrgetter("origin.rank")
 
 
 class _Ends:
@@ -38,8 +43,8 @@ class Excerpt:
         self.count = self.cut = 0
         self._culprits = culprits
         # Each kind has room of its own, so that no flood of another crowds it out.
-        self._all, self._warnings = _Ends(1_000_000, 2_500_000), _Ends(400_000, 400_000)
-        self._errors, self._of_culprits = _Ends(800_000, 800_000), _Ends(100_000, 400_000)
+        self._all, self._warnings = _Ends(700_000, 1_500_000), _Ends(300_000, 300_000)
+        self._errors, self._of_culprits = _Ends(500_000, 500_000), _Ends(100_000, 300_000)
 
     def add(self, event: Event) -> None:
         time, launch, records = event.time, event.launch, event.records
@@ -48,16 +53,17 @@ class Excerpt:
         self.cut += len(text) > _LONGEST
         names = [as_text(shortened(name, 100)) for name in (time, role, first.level, first.logger)]
         values = [self.count, launch.number, level, ranks, *names, as_text(shortened(text, _LONGEST))]
+        values.append(int(level >= logging.ERROR and first.origin.rank is not None and is_echo(first)))
         entry = orjson.dumps(values).replace(b"<", b"\\u003c")  # Nothing in it can then end the script element.
         self._all.add(self.count, entry)
         if level >= logging.WARNING:
             (self._errors if level >= logging.ERROR else self._warnings).add(self.count, entry)
-        if any((launch.number, record.origin.rank) in self._culprits for record in records):
+        if self._culprits and not self._culprits.isdisjoint(zip(repeat(launch.number), map(_rank, records))):
             self._of_culprits.add(self.count, entry)
         self.count += 1
 
     def entries(self) -> list[str]:
-        """Each as JSON: its number, launch, level's number, ranks, time, role, level, logger and text."""
+        """Each as JSON: number, launch, level's number, ranks, time, role, level, logger, text, 1 if a victim's."""
         kinds = (self._all, self._warnings, self._errors, self._of_culprits)
         kept = {number: entry for ends in kinds for number, entry in (*ends.first, *ends.last)}
         return [kept[number].decode() for number in sorted(kept)]

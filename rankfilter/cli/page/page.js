@@ -1,5 +1,5 @@
 // The log's filters. Text only ever goes into the page through textContent.
-const PAGE = 300;
+const PAGE = 300, UNFOLDED_LINES = 6;
 const $ = (id) => document.getElementById(id);
 const events = JSON.parse($("events").textContent);
 const body = $("log").querySelector("tbody");
@@ -17,9 +17,18 @@ function addRow(kind, cells) {
   return row;
 }
 
+// All but the first line shows after a click, or if it holds what is searched for.
+function fold(cell) {
+  const [first, ...rest] = cell.textContent.split("\n"), words = $("search").value.toLowerCase();
+  const details = document.createElement("details");
+  details.append(Object.assign(document.createElement("summary"), {textContent: first}), rest.join("\n"));
+  details.open = Boolean(words) && !first.toLowerCase().includes(words);
+  cell.replaceChildren(details);
+}
+
 function showMore() {
   for (const end = Math.min(shown + PAGE, matching.length); shown < end; shown++) {
-    const [number, launch, severity, ranks, time, role, level, logger, text] = matching[shown];
+    const [number, launch, severity, ranks, time, role, level, logger, text, isVictims] = matching[shown];
     const before = matching[shown - 1];
     if (before && matching.length === events.length && number > before[0] + 1) {
       addRow("break", [`${(number - before[0] - 1).toLocaleString("en")} events left out`]);
@@ -28,7 +37,9 @@ function showMore() {
       addRow("break", [`launch ${launch}${time && `, ${time.slice(0, 10)} UTC`}`]);
     }
     const cells = [time.slice(11, 23), `${role} ${ranks}`.trim(), level, logger ? `${logger}: ${text}` : text];
-    addRow(severity >= 40 ? "error" : severity >= 30 ? "warning" : "", cells).cells[1].title = ranks;
+    const row = addRow(isVictims ? "victim" : severity >= 40 ? "error" : severity >= 30 ? "warning" : "", cells);
+    row.cells[1].title = ranks;
+    if (text.split("\n").length > (isVictims ? 1 : UNFOLDED_LINES)) fold(row.cells[3]);
   }
   $("more").hidden = shown === matching.length;
 }

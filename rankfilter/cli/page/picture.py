@@ -2,11 +2,13 @@
 
 import collections
 import datetime
+import functools
 import itertools
 import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from rankfilter.identity.ranks import as_ranges
 from rankfilter.read.comms.stragglers import Straggler
@@ -18,6 +20,8 @@ from rankfilter.read.why.verdict import Verdict, numbers_of
 BINS = 140
 _ORDINARY_BANDS, _LABELLED_BANDS, _MOST_RANKS = 64, 24, 1 << 17
 _LINE = 15  # Pixels.
+
+_time, _rank = attrgetter("time"), attrgetter("origin.rank")
 
 
 @dataclass
@@ -46,19 +50,35 @@ class Picture:
         self._launch = launch
         self._start = min((seconds(process.first) for process in processes if process.first), default=0.0)
         self._end = max((seconds(process.last) for process in processes), default=0.0)
-        self._spoke: dict[int, int] = {}  # By rank, a bit for each bin.
-        self._errors: dict[int, int] = {}
+        self._ranks_in_bins: list[set[int | None]] = [set() for _ in range(BINS)]
+        self._errors: dict[int, int] = {}  # By rank, a bit for each bin.
         self._first_error: tuple[str, int] | None = None  # Its time and rank. An echo is none.
 
     def add(self, records: Sequence[Record]) -> None:
-        for record in records:
-            if record.time and (rank := record.origin.rank) is not None and self.role in (None, record.origin.role):
-                bit = 1 << self._bin(record.time)
-                self._spoke[rank] = self._spoke.get(rank, 0) | bit
-                if level_number(record.level) >= logging.ERROR:
-                    self._errors[rank] = self._errors.get(rank, 0) | bit
-                    if (not self._first_error or record.time < self._first_error[0]) and not is_echo(record):
-                        self._first_error = record.time, rank
+        """The records of one event, which mostly fall into one bin."""
+        if self.role not in (None, records[0].origin.role):
+            return
+        first, last = min(map(_time, records)), max(map(_time, records))
+        if first and self._bin(first) == self._bin(last):
+            self._ranks_in_bins[self._bin(first)].update(map(_rank, records))
+        else:
+            for record in filter(_time, records):
+                self._ranks_in_bins[self._bin(record.time)].add(record.origin.rank)
+        for record in records if level_number(records[0].level) >= logging.ERROR else ():
+            if record.time and (rank := record.origin.rank) is not None:
+                self._errors[rank] = self._errors.get(rank, 0) | 1 << self._bin(record.time)
+                if (not self._first_error or record.time < self._first_error[0]) and not is_echo(record):
+                    self._first_error = record.time, rank
+
+    @functools.cached_property
+    def _spoke(self) -> dict[int, int]:
+        """By rank, a bit for each bin in which it logged."""
+        bits: dict[int, int] = collections.defaultdict(int)
+        for place, ranks in enumerate(self._ranks_in_bins):
+            for rank in ranks:
+                if rank is not None:
+                    bits[rank] |= 1 << place
+        return dict(bits)
 
     def _bin(self, time: str) -> int:
         return max(0, min(BINS - 1, int((seconds(time) - self._start) / (self._end - self._start or 1) * BINS)))

@@ -18,6 +18,7 @@ LINES = {
     Reason.ONLY_ONE_LEFT: "all other ranks only waited or lost a connection, so the error is that of {ranks}",
     Reason.LOGGED_LAST: "{ranks} logged an error and nothing after it",
     Reason.DRIVER_RAISED: "the driver raised this, and no actor had failed",
+    Reason.NOT_FINITE: "{field} first stopped being finite on {ranks}{at_step}",
     Reason.REPORTED: "the launcher says that {ranks} failed",
     Reason.EXITED: "{ranks} exited with status {status}",
     Reason.EXITED_ALIKE: "{ranks} failed in the same way, with status {status}, so none is to blame",
@@ -67,6 +68,7 @@ def line_of(finding: Finding) -> str:
     words["of_group"] = f" of ranks {words['group']}" if "group" in words else ""
     words["ranks"] = named(finding.ranks) or "a process of unknown rank"
     words["ranks"] = f"{finding.role} {named(finding.ranks)}".strip() if finding.role else words["ranks"]
+    words["at_step"] = "" if finding.details.get("step") is None else f", at step {words['step']}"
     words["was"] = "were" if len(finding.ranks) > 1 else "was"
     return LINES[finding.reason].format_map(words)
 

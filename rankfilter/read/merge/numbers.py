@@ -1,8 +1,12 @@
 """The numbers in a text: masking them, and saying how they differ between ranks."""
 
+import bisect
+import collections
+import itertools
 import math
 import re
 import statistics
+from collections.abc import Sequence
 from typing import Any
 
 from rankfilter.identity.ranks import named
@@ -21,48 +25,58 @@ def masked(text: str) -> str:
 
 def spread(values: list[tuple[int | None, Any]]) -> str:
     """One value per rank, in a few words: the range, and which ranks stand out."""
-    groups: dict[str, list[int | None]] = {}
-    for rank, value in values:
-        groups.setdefault(str(value), []).append(rank)
-    if len(groups) == 1:
-        return next(iter(groups))
-    if all(str(rank) == str(value) for rank, value in values):
+    ranks, texts = [rank for rank, _ in values], [str(value) for _, value in values]
+    counts = collections.Counter(texts)
+    if len(counts) == 1:
+        return texts[0]
+    if all(map(str.__eq__, map(str, ranks), texts)):
         return "<rank>"
-    numbers = {text: number for text in groups if (number := _finite(text)) is not None}
-    common = max(groups, key=lambda text: len(groups[text]))
-    if len(groups) <= _FEW and len(groups[common]) > len(values) / 2:
-        usual = [common]
-    else:
-        usual = sorted(_usual(numbers, groups), key=numbers.__getitem__)
-    is_usual = set(usual).__contains__
-    odd = [text for text in groups if not is_usual(text)]
-    parts = [usual[0] if len(usual) == 1 else "..".join(_brief(usual[0], usual[-1]))] if usual else []
-    parts += [f"{text} on {_ranks(groups[text])}" for text in odd[:_FEW]]
+    numbers = _finite(list(counts))
+    [(common, most)] = counts.most_common(1)
+    usual = [common] if len(counts) <= _FEW and most > len(values) / 2 else _usual(numbers, counts)
+    odd = list(itertools.filterfalse(set(usual).__contains__, counts))
+    brief = _brief([*usual[:1], *usual[1:][-1:], *odd[:_FEW]], numbers)
+    parts = ["..".join(dict.fromkeys([brief[usual[0]], brief[usual[-1]]]))] if usual else []
+    for text in odd[:_FEW]:
+        parts.append(f"{brief[text]} on {_ranks(list(itertools.compress(ranks, map(text.__eq__, texts))))}")
     return f"<{'; '.join(parts)}{f'; {len(odd) - _FEW} more values' if len(odd) > _FEW else ''}>"
 
 
-def _brief(low: str, high: str) -> tuple[str, str]:
-    """The ends of a range in five digits, where they are long fractions and that still tells them apart."""
-    short = f"{float(low):.5g}", f"{float(high):.5g}"
-    return short if "." in low and len(low) > 10 and short[0] != short[1] else (low, high)
+def _brief(texts: list[str], numbers: dict[str, float]) -> dict[str, str]:
+    """Long fractions in five digits, if that still tells them all apart."""
+    brief = {
+        text: f"{numbers[text]:.5g}" if text in numbers and "." in text and len(text) > 10 else text for text in texts
+    }
+    return brief if len(set(brief.values())) == len(brief) else {text: text for text in texts}
 
 
 def _ranks(ranks: list[int | None]) -> str:
     return named([rank for rank in ranks if rank is not None]) or "an unknown rank"
 
 
-def _usual(numbers: dict[str, float], groups: dict[str, list[int | None]]) -> list[str]:
-    """Those within six robust deviations, or within a tenth, of the median."""
-    sample = [number for text, number in numbers.items() for _ in groups[text]]
+def _usual(numbers: dict[str, float], counts: "collections.Counter[str]") -> list[str]:
+    """Those near the median, in rising order."""
+    ordered = sorted(numbers, key=numbers.__getitem__)
+    sample = sorted(map(numbers.__getitem__, filter(numbers.__contains__, counts.elements())))
     if len(sample) < 3:
-        return list(numbers) if len(groups) > len(numbers) else []
+        return ordered if len(counts) > len(numbers) else []
     middle = statistics.median(sample)
-    reach = max(9 * statistics.median(abs(number - middle) for number in sample), abs(middle) / 10)
-    return [text for text, number in numbers.items() if abs(number - middle) <= reach]
+    reach = reach_of(sample, middle)
+    low = bisect.bisect_left(ordered, middle - reach, key=numbers.__getitem__)
+    return ordered[low : bisect.bisect(ordered, middle + reach, key=numbers.__getitem__)]
 
 
-def _finite(text: str) -> float | None:
-    try:
-        return number if math.isfinite(number := float(text)) else None
-    except ValueError:
-        return None
+def reach_of(sample: Sequence[float], middle: float) -> float:
+    """How far from the median a value is still usual: six robust deviations, or a tenth."""
+    return max(9 * statistics.median(map(abs, map(middle.__sub__, sample))), abs(middle) / 10)
+
+
+def _finite(texts: list[str]) -> dict[str, float]:
+    numbers = {}
+    for text in texts:
+        try:
+            if math.isfinite(number := float(text)):
+                numbers[text] = number
+        except ValueError:
+            pass
+    return numbers

@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Sequence
+from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
 from rankfilter.identity.ranks import as_ranges
 from rankfilter.read.merge.fold import Event
-from rankfilter.read.merge.numbers import NUMBER, masked, spread
+from rankfilter.read.merge.numbers import NUMBER, ZEROS, masked, spread
 from rankfilter.read.record import Record
 
 
@@ -68,6 +69,10 @@ def _place(record: Record) -> str:
 
 def _columns(fields: Sequence[Any], ranks: Sequence[Any]) -> dict[str, tuple[list[Any], list[Any]]]:
     """By field: its values, and the ranks that have it."""
+    if len(set(map(len, fields))) == 1:  # Mostly all have the same fields in the same order.
+        pairs = [tuple(zip(*column, strict=True)) for column in zip(*fields, strict=True)]
+        if all(names.count(names[0]) == len(names) for names, _ in pairs):
+            return {names[0]: (list(values), list(ranks)) for names, values in pairs}
     columns: dict[str, tuple[list[Any], list[Any]]] = {}
     for own, rank in zip(fields, ranks, strict=True):
         for name, value in own:
@@ -97,7 +102,7 @@ def summary(event: Event) -> tuple[str, str]:
     who += [f"{len(unknown)} unknown" if len(unknown) > 1 else f"? {unknown[0]}".strip()] if unknown else []
     parts, below = [folded_message(records)], []
     for name, (values, holders) in _columns([record.fields for record in records], ranks).items():
-        texts = [value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in values]
+        texts = _as_texts(values)
         if name == "backlog" and isinstance(values[0], list):
             parts.append(f"backlog=<{len(values[0])} records>")
         elif name == "event_data" and max(map(len, texts)) > 200:
@@ -114,6 +119,12 @@ def summary(event: Event) -> tuple[str, str]:
 _BOOKKEEPING = {(name, "rankfilter") for name in ("lifecycle", "format", "stacks_at", "stacks_file", "ray_job")}
 
 
+def _as_texts(values: list[Any]) -> list[str]:
+    if set(map(type, values)) <= {int, float, str}:
+        return list(map(str, values))
+    return [value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in values]
+
+
 def folded_message(records: Sequence[Record]) -> str:
     """Their text, with the spread of each number that differs."""
     return _folded([record.message for record in records], [record.origin.rank for record in records])
@@ -127,8 +138,13 @@ def _traces(texts: list[str], ranks: Sequence[int | None]) -> list[str]:
     return [f"on {as_ranges(who) or '?'}: " * (len(ways) > 1) + text for text, who in ways.values()]
 
 
+def _differ_only_in_numbers(texts: list[str]) -> bool:
+    one_of_each_shape = dict(zip(map(bytes.translate, map(str.encode, texts), repeat(ZEROS)), texts, strict=True))
+    return len(set(map(masked, one_of_each_shape.values()))) == 1
+
+
 def _folded(texts: list[str], ranks: Sequence[int | None]) -> str:
-    if texts.count(texts[0]) == len(texts) or len(set(map(masked, texts))) > 1:
+    if texts.count(texts[0]) == len(texts) or not _differ_only_in_numbers(texts):
         return texts[0]
     columns = zip(*map(NUMBER.findall, texts), strict=False)
     return NUMBER.sub(

@@ -1,7 +1,7 @@
 """Picks the lines of a block that matter to a verdict, without parsing the others.
 
-These are each writer's first and last lines and last steps, our notes, the errors, one warning of each kind, and the
-lines around anything that may be a sign.
+These are each writer's first and last lines and last steps, our notes, the errors, one warning of each kind, the
+lines where a value stops being finite, and the lines around anything that may be a sign.
 """
 
 import functools
@@ -34,6 +34,8 @@ _HAS_NO_RANK = re.compile(rb'"rank": ?null')
 _NOTES = (b'"lifecycle"', b'"stall"')
 _ERRORS = (b'"ERROR"', b'"CRITICAL"')
 _WARNING = re.compile(rb'"WARNING",([^\n]{0,200})')
+_NOT_FINITE = [re.compile(word + rb"\b") for word in (b"nan", b"NaN", b"inf", b"Infinity")]  # Quicker than one pattern.
+_NAME_AT_THE_END = re.compile(rb"([A-Za-z][\w/.]*)(?: is)?[\\\"' :=-]{1,6}(?:tensor\()?$")
 _STEP_WORDS = (b"step", b"Step", b"iter", b"Iter")
 _JSON_WRITER = re.compile(rb'"rank": ?[\w".]+(?:, ?"local_rank":[^{}\n]{0,300}?"pid": ?\d+)?[,}]')
 _FIRST_SEQ = re.compile(rb'"seq": ?[012],')  # In a container the pid is the same at each launch.
@@ -93,6 +95,7 @@ def _in_json(data: bytes, writers: set[bytes], errors: bool) -> Iterator[int]:
         yield from islice(_last_lines_with(writer, data), None if errors else 1)
     if writers and errors:
         yield from next(filter(None, (list(_last_lines_with(word, data)) for word in _STEP_WORDS)), ())
+        yield from _where_values_turn(data, has_one_writer=len(writers) == 1)
         yield from _one_of_each_warning(data, has_one_writer=len(writers) == 1)
     marked: list[int] = []
     if writers and b'"rankfilter' in data:
@@ -126,6 +129,22 @@ def _one_of_each_warning(data: bytes, has_one_writer: bool) -> list[int]:
     return [_start_of(data, offset) for offset in kinds.values()]
 
 
+def _where_values_turn(data: bytes, has_one_writer: bool) -> Iterator[int]:
+    """The lines in which a named value stops being finite, each with the line before that has the same name."""
+    last_bad: dict[object, int] = {}
+    for offset in _not_finite_places(data):
+        if name := _NAME_AT_THE_END.search(data, max(0, offset - 60), offset):
+            writer = None if has_one_writer else _JSON_WRITER.search(data, _start_of(data, offset))
+            key, before = (name[1], writer and writer[0]), data.rfind(name[1], 0, _start_of(data, offset))
+            if key not in last_bad or (has_one_writer and last_bad[key] < _start_of(data, before)):
+                yield from (_start_of(data, before), _start_of(data, offset))
+            last_bad[key] = offset
+
+
+def _not_finite_places(data: bytes) -> list[int]:
+    return sorted(match.start() for pattern in _NOT_FINITE for match in pattern.finditer(data))
+
+
 def _start_of(data: bytes, offset: int) -> int:
     return data.rfind(b"\n", 0, max(offset, 0)) + 1
 
@@ -149,6 +168,8 @@ def in_text(lines: list[bytes], disabled: frozenset[str], is_first: bool, is_las
     labels = _labels_pattern(disabled).findall(b"\n" + text)
     warnings = _line_places(text, places_of(b"WARNING", text))
     chosen.update({(labels[place], lines[place].translate(ZEROS)): place for place in warnings}.values())
+    not_finite = list(_line_places(text, _not_finite_places(text)))[::-1]  # Of equal ones, the first stays.
+    chosen.update({(labels[place], lines[place].translate(ZEROS)): place for place in not_finite}.values())
     for places in (range(count), range(count - 1, -1, -1)):  # Of equal labels the last stays, and then the first.
         by_labels = dict(zip(map(labels.__getitem__, places), places, strict=True))
         chosen.update({_TIME.sub(b"", own): place for own, place in by_labels.items()}.values())

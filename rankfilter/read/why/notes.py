@@ -5,22 +5,31 @@ from typing import Literal, NamedTuple
 from rankfilter.read.merge.numbers import masked
 from rankfilter.read.record import Record
 from rankfilter.read.why.job import Job, Rank
+from rankfilter.read.why.numerics import Onset, onsets_in
 from rankfilter.read.why.progress import step_of
 from rankfilter.read.why.state import comes_after
+from rankfilter.read.why.values import values_of
 
-_MOST = 10
+_MOST, _MOST_FIELDS = 10, 3
 
 
 class JobNote(NamedTuple):
-    kind: Literal["lone_warning"]
+    kind: Literal["lone_warning", "not_finite"]
     ranks: list[Rank]
     step: int | None
     message: str
+    field: str | None = None  # The value that is not finite.
 
 
 def notes_of(job: Job, since: str = "") -> list[JobNote]:
     """`since` is the time from which most ranks' files have been read, if that is not their start."""
-    return _lone_warnings(job, since)
+    onsets = onsets_in(job)[:_MOST_FIELDS]
+    notes = [JobNote("not_finite", own.ranks, own.step, _about(own), own.field) for own in onsets]
+    return notes + _lone_warnings(job, since)
+
+
+def _about(onset: Onset) -> str:
+    return f"{onset.field} is {values_of(onset.record)[onset.field]}"
 
 
 def _lone_warnings(job: Job, since: str) -> list[JobNote]:

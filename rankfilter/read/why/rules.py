@@ -6,7 +6,7 @@ Causes are told from echoes by their kind first, and by time only then.
 from collections.abc import Callable
 
 from rankfilter.read.record import seconds
-from rankfilter.read.why import ends, on_ray, raised, stalls, waits
+from rankfilter.read.why import ends, numerics, on_ray, raised, stalls, waits
 from rankfilter.read.why.evidence import Error
 from rankfilter.read.why.job import Job
 from rankfilter.read.why.sign import Cause, Hint, Meaning
@@ -133,6 +133,7 @@ def judge(job: Job, now: float) -> Verdict:
         own = verdict.error if verdict.error and not (verdict.error.is_echo and verdict.culprits) else None
         verdict.error = own or _last_error(job, verdict) or verdict.error
     if verdict.failed:
+        verdict = numerics.traced_to_its_onset(job, verdict)
         blamed, waiting = set(verdict.culprits), set(verdict.victims)
         hit = [r for r in job.ranks if r in waiting or (not r.raised and (r.echo or r.was_told_to_end))]
         verdict.victims, verdict.silent = [rank for rank in hit if rank not in blamed], ends.silent(job)

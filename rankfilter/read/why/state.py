@@ -4,10 +4,11 @@ It stays small however long the log is: it keeps the last few lines, and errors 
 """
 
 import collections
+import logging
 from dataclasses import dataclass, field
 
 from rankfilter.read.merge.numbers import masked
-from rankfilter.read.record import Origin, Record
+from rankfilter.read.record import Origin, Record, level_number
 from rankfilter.read.why.evidence import (
     Answer,
     Batch,
@@ -24,6 +25,7 @@ from rankfilter.read.why.evidence import (
     Started,
 )
 from rankfilter.read.why.sign import Meaning
+from rankfilter.read.why.values import is_bad, may_have_a_bad_value, values_of
 
 _LINES, _ERRORS, _WARNINGS = 5, 100, 50
 
@@ -37,6 +39,14 @@ class Repeated:
     count: int = 1
 
 
+@dataclass
+class NotFinite:
+    """The records in which one of a rank's values stopped being finite."""
+
+    first: Record
+    latest_onset: Record | None  # None if it has been finite again since.
+
+
 @dataclass(eq=False)
 class RankState:
     origin: Origin
@@ -46,6 +56,7 @@ class RankState:
     progress: list[Record] = field(default_factory=list)  # The last few that show progress.
     errors: collections.OrderedDict[object, Repeated] = field(default_factory=collections.OrderedDict)
     warnings: dict[tuple[str, str], Record] = field(default_factory=dict)  # The last of each logger and text.
+    not_finite: dict[str, NotFinite] = field(default_factory=dict)  # By the value's name.
     positions: dict[str | None, Position] = field(default_factory=dict)  # By group.
     batch: Batch | None = None  # The profiler's last.
     open_calls: dict[object, OpenCall] = field(default_factory=dict)
@@ -72,6 +83,8 @@ class RankState:
                     self.progress = _with(self.progress, record)
                 if record.level == "WARNING":
                     self._take_warning(record)
+                if self.not_finite or may_have_a_bad_value(record):
+                    self._take_values(record)
             case Started(record):
                 self.start = record
             case Ended():
@@ -134,12 +147,22 @@ class RankState:
         for record in other.progress:
             self.progress = _with(self.progress, record)
         self.errors |= other.errors
+        self.not_finite = other.not_finite | self.not_finite
         self.warnings = other.warnings | self.warnings
         self.positions |= other.positions
         self.open_calls |= other.open_calls
 
     def _went_on(self, record: Record) -> bool:
         return bool(self.progress) and comes_after(self.progress[-1], record)
+
+    def _take_values(self, record: Record) -> None:
+        """An error that quotes a value doesn't tell when that began."""
+        for name, value in () if level_number(record.level) >= logging.ERROR else values_of(record).items():
+            known = self.not_finite.get(name)
+            if known and comes_after(record, known.latest_onset or known.first):
+                known.latest_onset = (known.latest_onset or record) if is_bad(name, value, record) else None
+            elif not known and is_bad(name, value, record) and len(self.not_finite) < _WARNINGS:
+                self.not_finite[name] = NotFinite(record, record)
 
     def _take_warning(self, record: Record) -> None:
         key = (record.logger, masked(record.message[:1000].partition("\n")[0]))

@@ -21,6 +21,7 @@ class Reason(enum.Enum):
     ONLY_ONE_LEFT = enum.auto()
     LOGGED_LAST = enum.auto()
     DRIVER_RAISED = enum.auto()
+    NOT_FINITE = enum.auto()
     # An end without one.
     REPORTED = enum.auto()
     EXITED = enum.auto()

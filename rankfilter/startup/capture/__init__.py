@@ -4,8 +4,8 @@ import logging
 from typing import Any
 
 from rankfilter.process.patches import Patches
+from rankfilter.startup.capture import accelerate, loguru_bridge, progress
 from rankfilter.startup.capture import exceptions as _exceptions
-from rankfilter.startup.capture import loguru_bridge, progress
 from rankfilter.startup.capture import prints as _prints
 from rankfilter.startup.capture import warnings as _warnings
 from rankfilter.write import hooks, routing
@@ -30,7 +30,8 @@ def capture(
 
     Each call sets all six switches.
 
-    :param libraries: named loggers' own console handlers write in the format of the root logger's console.
+    :param libraries: named loggers' own console handlers write in the format of the root logger's console, and
+        Accelerate's loggers leave it to the filter which ranks are shown.
     :param warnings: warnings become records of ``py.warnings``.
     :param exceptions: an uncaught exception becomes one CRITICAL record of ``py.exceptions``.
     :param progress_bars: tqdm draws nothing on quiet ranks.
@@ -65,6 +66,8 @@ def apply(switches: dict[str, Any] | None, outlasts_configure: bool) -> None:
         _patches.add("a filter on the root logger", lambda: logging.root.removeFilter(keeps_all))
     routing.lend_our_format(True, on["libraries"])
     _patches.add("the format of libraries' consoles", lambda: routing.lend_our_format(False, False))
+    if on["libraries"]:
+        accelerate.start(_patches)
     if on["warnings"]:
         _warnings.start(_patches)
     if on["exceptions"]:
