@@ -107,7 +107,16 @@ def test_healthy_job_is_one_launch_that_is_ok_and_every_error_gets_through(clust
 
 def test_failures_are_blamed_on_the_right_role_and_each_job_is_a_launch(cluster):
     for case in ("raises", "killed", "driver raises", "caught"):
-        cluster(*RUN, *PROGRAM, case, status=int(case != "caught"))
+        rotation = ["--max-bytes=1k", "--backup-count=1"] * (case == "killed")  # The driver's first part is deleted.
+        cluster(
+            *RUN[:-1],
+            *rotation,
+            "--log-dir=logs/" + "rotated" * bool(rotation),
+            "--",
+            *PROGRAM,
+            case,
+            status=int(case != "caught"),
+        )
     found = launches()
     assert [(launch["verdict"], blamed(launch)) for launch in found] == [
         *(("error", [("Critic", 1)]), ("vanished", [("Critic", 1)]), ("error", []), ("ok", []))

@@ -39,7 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--endpoint", metavar="URL", help="the collector (default: OTEL_EXPORTER_OTLP_ENDPOINT)")
     parser.add_argument("-f", "--follow", action="store_true", help="go on as the files grow, until Ctrl-C")
     parser.add_argument("--all", action="store_true", help="send every rank's record by itself")
-    parser.add_argument("--since", metavar="T", help="leave out what is older, as 6d; Loki refuses over 7 days")
+    parser.add_argument(
+        "--since", metavar="T", help="leave out for good what is older, as 6d; Loki refuses over 7 days"
+    )
     parser.add_argument("--state", metavar="FILE", help="where to note what was sent (default: beside the logs)")
     parser.add_argument(
         "--patience",
@@ -61,7 +63,7 @@ def main(args: argparse.Namespace) -> int:
     paths = [path if is_pipe(path) else os.path.realpath(path) for path in args.paths]
     launches = _launches_so_far(args, paths)
     follower, state = Follower(paths, note), _state_file(args, paths, sender.name)
-    records = entries = 0
+    records = entries = skipped = 0
     with _only_one_at_a_time(state):
         ledger = Ledger(state, follower)
         fold = LiveFold(follower, launches, False, None, note, ledger.unsent)
@@ -72,12 +74,16 @@ def main(args: argparse.Namespace) -> int:
                 if not event.time or event.time >= oldest
                 for group in ([[record] for record in event.records] if args.all else [by_rank(event.records)])
             ]
+            skipped += sum(len(event.records) for event in events) - sum(len(group) for _, group in groups)
             owed = {id(record): record for _, group in groups for record in group}
             for batch in _batches(entry for event, group in groups for entry in entries_of(event, group)):
                 sender.send(batch)
                 sent = [owed.pop(id(record)) for entry in batch for record in entry.records]
                 ledger.save(itertools.chain(owed.values(), fold.waiting()))
                 records, entries = records + len(sent), entries + len(batch)
+        if skipped:
+            ledger.save(())
+            note(f"{skipped:,} records are older than --since, and won't be sent later either")
     rejected = f"; it rejected {sender.rejected:,} of those" if sender.rejected else ""
     print(
         f"Sent {records:,} records to {sender.name}, as {entries:,} entries and {sender.bytes_sent:,} bytes{rejected}."

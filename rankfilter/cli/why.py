@@ -147,7 +147,10 @@ def _places(job: Job) -> list[dict[str, Any]]:
 
 
 def _where(nodes: list[dict[str, Any]]) -> list[str]:
-    parts = [as_ranges(node["ranks"]) + (f" on {node['node']}" if node["node"] else "") for node in nodes[:_NODES]]
+    parts = [
+        (as_ranges(node["ranks"]) or "a process") + (f" on {node['node']}" if node["node"] else "")
+        for node in nodes[:_NODES]
+    ]
     if rest := [rank for node in nodes[_NODES:] for rank in node["ranks"]]:
         parts.append(f"{as_ranges(rest)} on {len(nodes) - _NODES} more nodes")
     return ["; ".join(parts)] if parts else []

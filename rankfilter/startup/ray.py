@@ -62,7 +62,7 @@ def _note_the_driver() -> None:
     """Ray ends its workers without a word, so only the driver's end says how the job ended."""
     if job := ray.job():
         look_again()
-        note = own_record(logging.INFO, "driver connected to Ray", lifecycle="driver", ray_job=job)
+        note = own_record(logging.INFO, "driver connected to Ray", lifecycle="driver", ray_job=job, ray_driver=True)
         pipeline.submit(note, files_only=True)
 
 

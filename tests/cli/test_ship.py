@@ -136,13 +136,14 @@ def test_second_run_sends_only_what_is_new_also_after_a_rotation_and_half_a_line
 
 def test_plain_text_is_resumed_too(server):
     Path("logs").mkdir()
-    for text in ("[rank0]: hello\n[rank1]: hello\n", "[rank1]: no end"):
+    for text in ("[rank0]: hello\n[rank1]: hello\n", "[rank1]: no end", " yet\n"):
         with open("logs/job.out", "a") as file:
             file.write(text)
         ship(server), ship(server)
     assert [(entry["body"], entry["rankfilter.ranks"]) for entry in server.entries] == [
         ("hello", "0-1"),
         ("no end", "1"),
+        ("no end yet", "1"),
     ]
 
 
@@ -178,6 +179,20 @@ def test_outage_ends_it_with_status_2_and_the_next_run_makes_up_for_it(server):
     assert "no connection" in command("ship", "--endpoint", nobody, "--patience=0", "logs", status=2)[1]
     ship(server)
     assert bodies(server) == ["one"]
+
+
+def test_slow_server_makes_it_forget_nothing(server, monkeypatch):
+    monkeypatch.setattr("rankfilter.read.input.follow._MEMORY", 0.2)
+    Rank(0).say("one")
+    server.answers += [503]
+    ship(server), ship(server)
+    assert bodies(server) == ["one"]
+
+
+def test_web_page_is_no_collector(server):
+    Rank(0).say("one")
+    server.answers.append(lambda _: (200, {"Content-Type": "text/html"}, b"<html>Please log in</html>"))
+    assert "answered with a web page" in ship(server, status=2)[1]
 
 
 def test_partial_success_is_told_of_and_not_sent_again(server):

@@ -41,7 +41,7 @@ def test_hung_rank_lagging_rank_and_lone_warning_are_all_named():
         ("2", "behind"),
         ("0,3", "running"),
     ]
-    assert "Rank 2 on gpu-0 is 60 steps behind." in text and "Only rank 3 warned: disk 95% full" in text
+    assert "Rank 2 on gpu-0 is 60 steps behind." in text and "Only rank 3 logged this: disk 95% full" in text
     [launch] = launches()
     assert (launch["verdict"], launch["behind"], launch["silent"]) == (
         "unknown",

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 import rankfilter
+from rankfilter.read.input.files import opened
+from rankfilter.read.parse.reader import Reader
 
 import jobs
 from logs import command, launches, merged, said, status
@@ -58,6 +60,16 @@ def test_commands_read_the_parts_as_one_file_compressed_ones_too(paths):
     assert command("merge", *paths)[0].count("rankfilter: rank") == 4
     assert [(row["state"], row["step"]) for row in status(*paths)["ranks"]] == [("ended", 99)] * 2
     assert merged("--tail", "30", *paths) == merged(*paths)[-29:]
+
+
+def test_file_that_is_rotated_and_compressed_while_it_is_read_is_read_to_its_end():
+    job(STEPS)
+    with opened(["logs/default-0.jsonl"], pytest.fail) as [source]:
+        for number, path in enumerate(parts(), 1):
+            Path(f"logs/default-0.jsonl.{number}.gz").write_bytes(gzip.compress(path.read_bytes())), path.unlink()
+        Path("logs/default-0.jsonl").write_text("newer\n" * 1000)
+        texts = [record.message for records in Reader(source, pytest.fail).batches(4096) for record in records]
+    assert [text for text in texts if "rank" not in text] == [f"step {step}" for step in range(100)]
 
 
 def test_logrotates_numbers_count_the_other_way():

@@ -90,9 +90,8 @@ def note_line(note: JobNote) -> str:
     step = f" at step {note.step}" if note.step is not None else ""
     if note.kind == "not_finite":
         return f"The value {note.field} stopped being finite{step}, first on {who(note.ranks)}."
-    return (
-        f"Only {who(note.ranks)} warned{step}: {note.message.strip().splitlines()[0] if note.message.strip() else ''}"
-    )
+    first_line = note.message.strip().partition("\n")[0]
+    return f"Only {who(note.ranks)} logged this{step}: {first_line}"
 
 
 def _is(ranks: list[Rank]) -> str:

@@ -83,7 +83,8 @@ def _who(verdict: Verdict) -> str:
         return (
             f"{ranks.capitalize()} of {shortened(role, 60)}" if ranks else f"An actor {shortened(role, 60)}"
         ) + where
-    return (ranks.capitalize() or "A process") + where
+    tasks = [rank.state.origin.pid for rank in verdict.culprits if rank.state.is_ray_worker]
+    return (ranks.capitalize() or (f"A task in process {tasks[0]}" if tasks else "A process")) + where
 
 
 def _what(verdict: Verdict) -> str:

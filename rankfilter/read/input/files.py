@@ -2,8 +2,10 @@
 
 import bz2
 import codecs
+import errno
 import functools
 import gzip
+import itertools
 import json
 import lzma
 import os
@@ -17,11 +19,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO, NamedTuple
 
 from rankfilter.read.input import kinds
-from rankfilter.read.input.parts import parts_of
+from rankfilter.read.input.parts import parts_beside, parts_of
 from rankfilter.schema import STACKS_SUFFIX
 
 MAX_LINE_BYTES = 64_000_000
 _CHUNK = 1 << 20
+_MARK = 256  # Bytes that tell one log from another.
 # By a file's first bytes.
 _COMPRESSIONS: dict[bytes, tuple[str, Callable[[str], Any]]] = {
     b"\x1f\x8b": ("gzip", gzip.open),
@@ -54,7 +57,7 @@ class Source:
     size: int
     modified: float
     is_dump: bool = False  # It is no log, but a dump of torch's flight recorder.
-    inode: int = 0  # By this it is found again if it is renamed meanwhile, as in a rotation.
+    head: bytes = b""  # Its first bytes, by which it is found again if it is rotated meanwhile.
     earlier: bytes = b""  # Lines from before `start` that are read first: the start notes, where the rest is left out.
     # The older parts of a rotated file, oldest first. Each is opened when it is called, and is None if that fails.
     parts: "Sequence[Callable[[], Source | None]]" = field(default=(), compare=False)
@@ -89,14 +92,17 @@ class Source:
         yield replace(self, parts=()) if self.parts else self
 
     def open(self) -> BinaryIO:
-        """The file, under its new name if it has been renamed within its folder."""
+        """The file, also if a rotation has since renamed, copied or compressed it."""
         with suppress(FileNotFoundError):
             file = open(self.path, "rb")  # noqa: SIM115 (the caller closes it)
-            if os.fstat(file.fileno()).st_ino == self.inode:
+            if file.read(len(self.head)) == self.head:
                 return file
             file.close()
-        with os.scandir(os.path.dirname(self.path) or ".") as entries:
-            return open(next((entry.path for entry in entries if entry.inode() == self.inode), self.path), "rb")
+        for name in reversed(parts_beside(self.path)):
+            if _first_bytes(name).startswith(self.head):
+                with suppress(FileNotFoundError):
+                    return open(_plain_copy(name, self.head)[1], "rb")
+        raise FileNotFoundError(errno.ENOENT, "it has been removed or written anew", self.path)
 
     def whole_lines(self) -> "Source":
         """Without a last line that is still being written."""
@@ -149,6 +155,8 @@ def opened(paths: Iterable[str], note: Note, may_be_none: bool = False) -> Itera
 
         def open_one(name: str) -> Source | None:
             is_named = found.get(name, False)
+            if name != kinds.unrotated_name(name) and not os.path.exists(name):  # It may have been compressed since.
+                name = next((own for own in parts_beside(name) if kinds.unpacked_name(own) == name), name)
             try:
                 return open_source(name, spool, note, learnt)
             except NotALog as reason:
@@ -162,16 +170,27 @@ def opened(paths: Iterable[str], note: Note, may_be_none: bool = False) -> Itera
 
         # A file of stacks may be named by `logs/*`. It is read with its rank's file.
         names = [name for name in found if not name.endswith(STACKS_SUFFIX) or len(found) == 1]
-        sources = []
-        for name, parts in parts_of(names, _first_bytes).items():
+        newest, listed = [], parts_of(names, _first_bytes)
+        for name, parts in listed.items():
             while not (source := open_one(name)) and parts:
                 name = parts.pop()
-            if source:
-                openers = [functools.cache(functools.partial(open_one, part)) for part in parts]
-                sources.append(replace(source, parts=openers) if parts else source)
+            newest += [source] if source else []
+        # A job may have turned a file over between the listing and the opening, or since.
+        listed_again = parts_of([source.name for source in newest], _first_bytes)
+        sources = []
+        for source in newest:
+            parts = listed_again.get(source.name) or listed.get(source.name, [])
+            known = set(map(kinds.unpacked_name, listed.get(source.name, ())))
+            older = itertools.takewhile(functools.partial(_is_older, source, known), parts)
+            openers = [functools.cache(functools.partial(open_one, part)) for part in older]
+            sources.append(replace(source, parts=openers) if openers else source)
         if not (sources or may_be_none):
             raise ValueError("none of these files is a log that can be read")
         yield sources
+
+
+def _is_older(source: Source, known: set[str], part: str) -> bool:
+    return kinds.unpacked_name(part) in known or not (source.head and _first_bytes(part).startswith(source.head))
 
 
 def files_at(paths: Iterable[str]) -> dict[str, tuple[str, bool]]:
@@ -211,8 +230,7 @@ def open_source(name: str, spool: str, note: Note, learnt: dict[object, Any]) ->
     path = _unpacked(name, path, spool, note)
     start, head = _head(path)
     if kinds.is_flight_recorder_dump(head):
-        status = os.stat(path)
-        return Source(name, path, 0, status.st_size, modified, True, status.st_ino, learnt=learnt)
+        return Source(name, path, 0, os.path.getsize(path), modified, is_dump=True, learnt=learnt)
     encoding = json.detect_encoding(head)  # UTF-16, as PowerShell writes it, with or without a BOM.
     text = head[:1024].decode(encoding, "ignore")
     if not encoding.startswith("utf-8") and ("\n" in text or head[0] > 0xFD or text.isprintable()):
@@ -224,8 +242,17 @@ def open_source(name: str, spool: str, note: Note, learnt: dict[object, Any]) ->
     if kinds.is_other_json(name, head):
         raise NotALog("its JSON holds no log records")
     start += len(codecs.BOM_UTF8) if encoding == "utf-8-sig" else 0
-    status = os.stat(path)
-    return Source(name, path, start, status.st_size, modified, inode=status.st_ino, learnt=learnt)
+    with open(path, "rb") as file:  # Both from one file, whatever happens to its name.
+        return Source(
+            name, path, start, os.fstat(file.fileno()).st_size, modified, head=file.read(_MARK), learnt=learnt
+        )
+
+
+@functools.lru_cache(maxsize=16)
+def _plain_copy(name: str, head: bytes) -> tuple[object, str]:
+    """A folder that lasts as long as it is kept, and the path of the file's plain bytes."""
+    spool = tempfile.TemporaryDirectory(prefix="rankfilter-")
+    return spool, _unpacked(name, name, spool.name, ignore)
 
 
 def _first_bytes(name: str) -> bytes:

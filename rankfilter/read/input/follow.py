@@ -37,11 +37,8 @@ class Log:
     name: str = ""  # The one that it had before any rotation.
     lines: int = 0  # Whoever reads it counts them here.
     was_emptied: bool = False  # Then only a copy can still hold it, even if its file gets the same lines again.
+    is_gone: bool = False  # No file has held it for a while.
     seen: float = field(default_factory=time.monotonic)
-
-    @property
-    def is_gone(self) -> bool:
-        return time.monotonic() - self.seen > _MEMORY
 
     def is_in(self, file: BinaryIO, may_be_unfinished: bool) -> bool:
         """Whether the file holds this log. A copy that is still being made holds only its beginning."""
@@ -149,7 +146,7 @@ class Follower:
                 self._files[name] = known
                 return
             source, log = (known.source, known.log) if known else (None, None)
-            if not (source and log and (source.path, source.inode) == (name, now.st_ino) and log.is_in(file, False)):
+            if not (source and log and source.path == name and log.is_in(file, False)):
                 self._files[name] = _File(status)
                 if source and log and source.path == name == log.name and size < log.position:
                     log.was_emptied = True
@@ -187,8 +184,11 @@ class Follower:
 
     def _forget_logs_that_are_gone(self) -> None:
         now = time.monotonic()
-        for log in (*(file.log for file in self._files.values() if file.log), *(pipe.log for pipe in self._pipes)):
+        for log in (file.log for file in self._files.values() if file.log):
             log.seen = now
+        for logs in self._logs.values():
+            for log in logs:
+                log.is_gone = now - log.seen > _MEMORY
         kept = {name: [log for log in logs if not log.is_gone] for name, logs in self._logs.items()}
         self._logs = {name: logs for name, logs in kept.items() if logs}
 
@@ -235,8 +235,7 @@ class _Pipe:
             if not select.select([self._fd], [], [], None if last_time else _PIPE_TURN / 4)[0]:
                 break
             self.has_ended = not self._copy.write(os.read(self._fd, 1 << 20))
-        inode = os.fstat(self._copy.fileno()).st_ino
-        source = Source(self._name, self._copy.name, start, self._copy.tell(), time.time(), inode=inode)
+        source = Source(self._name, self._copy.name, start, self._copy.tell(), time.time())
         source = source if self.has_ended else source.whole_lines()
         self._copy.seek(source.size)
         self._unfinished = self._copy.read()

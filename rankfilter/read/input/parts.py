@@ -35,6 +35,12 @@ def parts_of(names: Iterable[str], head_of: Callable[[str], bytes]) -> dict[str,
     return found
 
 
+def parts_beside(name: str) -> list[str]:
+    """The parts that stand in the same folder as a file, or as one of its parts."""
+    first_name = unrotated_name(name)
+    return _each_once(own for own in _rotated_in(os.path.dirname(name)).get(first_name, ()) if own != first_name)
+
+
 def _rotated_in(folder: str) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     with suppress(OSError):

@@ -32,7 +32,7 @@ class Process:
         self.first = min(self.first or record.time, record.time) if record.time else self.first
         self.is_relay |= record.logger in STDIO_LOGGERS
         if record.logger == OWN_LOGGER and isinstance(job := record.field("ray_job"), str):
-            self.ray_job, self.is_ray_driver = job, self.is_ray_driver or record.field("lifecycle") == "driver"
+            self.ray_job, self.is_ray_driver = job, self.is_ray_driver or record.field("ray_driver") is True
         if record.time >= self.last:
             self.last, self.seq = record.time, record.seq
         for evidence in self._collector.collect(record):

@@ -116,7 +116,9 @@ def summary(event: Event) -> tuple[str, str]:
     return ",".join(who), "\n".join([" ".join(parts), *below])
 
 
-_BOOKKEEPING = {(name, "rankfilter") for name in ("lifecycle", "format", "stacks_at", "stacks_file", "ray_job")}
+_BOOKKEEPING = {
+    (name, "rankfilter") for name in ("lifecycle", "format", "stacks_at", "stacks_file", "ray_job", "ray_driver")
+}
 
 
 def _as_texts(values: list[Any]) -> list[str]:

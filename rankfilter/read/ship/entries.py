@@ -13,6 +13,7 @@ from rankfilter.read.merge.fold import Event
 from rankfilter.read.merge.numbers import NUMBER
 from rankfilter.read.merge.summary import folded_message
 from rankfilter.read.record import Record, level_number, seconds
+from rankfilter.schema import CLASH_PREFIX
 
 # In bytes. Loki discards an entry whose line has over 256 KB, or whose metadata has over 64 KB or 128 items.
 _BODY, _ATTRIBUTES, _VARIANTS, _MOST_FIELDS, _NAME = 200_000, 40_000, 16_000, 80, 100
@@ -53,11 +54,12 @@ def entries_of(event: Event, records: Sequence[Record]) -> Iterator[Entry]:
         message.severity_number = next(number for least, number in _SEVERITIES if level >= least)
     message.body.string_value = _cut(folded_message(records), _BODY)
     ours = {**_who(event, records), "rankfilter.variants": variants or None}
-    for name, value in {**_fitted(shared), **ours}.items():
+    theirs = {CLASH_PREFIX + name if name in ours else name: value for name, value in _fitted(shared).items()}
+    for name, value in (theirs | ours).items():
         if value is not None:
             _set(message.attributes.add(key=name).value, value)
-    role = first.origin.role or "default"
-    yield Entry(f"{first.origin.run_id}/{role}" if first.origin.run_id else role, first.logger, message, records)
+    role, job = first.origin.role or "default", first.origin.run_id or event.launch.ray_job
+    yield Entry(f"{job}/{role}" if job else role, first.logger, message, records)
 
 
 def _who(event: Event, records: Sequence[Record]) -> dict[str, Any]:

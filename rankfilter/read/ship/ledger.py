@@ -38,6 +38,7 @@ class _Account:
     places: collections.deque[_Place]
     last_line: int = 0  # Of the records that this run has read.
     has_text: bool = False
+    half_line: tuple[int, int] = (0, 0)  # The number and the end of a last line that was sent without its newline.
     last_line_before: int = 0  # These two are from the run before.
     owed_from_before: frozenset[int] = field(default_factory=frozenset)
 
@@ -63,14 +64,22 @@ class Ledger:
         log.name, log.lines = os.path.abspath(os.path.join(folder, entry["name"])), place.lines
         self._follower.resume(log)
         owed = members_of.__wrapped__(entry["owed"]) if entry["owed"] else frozenset()
-        self._accounts[log] = _Account(collections.deque([place]), place.lines, False, int(entry["last_line"]), owed)
+        half_line = tuple(entry.get("half_line", (0, 0)))
+        self._accounts[log] = _Account(
+            collections.deque([place]), place.lines, False, half_line, int(entry["last_line"]), owed
+        )
 
     def unsent(self, log: Log, block: Block | None, records: list[Record]) -> list[Record]:
         """Take note of what has been read, and leave out the records that an earlier run has sent."""
         if log not in self._accounts:
             self._accounts[log] = _Account(collections.deque([_Place(0, log.start, b"")]))
         account = self._accounts[log]
-        if block and block.data.endswith(b"\n"):
+        number, end = account.half_line
+        if block and number and block.end > end + 1:  # More has been written, so the line is sent again, whole.
+            account.owed_from_before, account.half_line = account.owed_from_before | {number}, (0, 0)
+        if block and not block.data.endswith(b"\n"):
+            account.half_line = (log.lines, block.end) if not block.data.endswith(b"}") else (0, 0)
+        elif block:
             account.has_text = account.has_text or not is_all_json(block.data)
             account.places.append(_Place(log.lines, block.end, block.data[-_LAST_BYTES:]))
         if not records:
@@ -110,5 +119,6 @@ class Ledger:
             "offset": place.offset,
             "last_bytes": place.last_bytes.decode("latin-1"),
             "last_line": max(account.last_line, account.last_line_before),
+            "half_line": account.half_line,
             "owed": as_ranges(owed),
         }

@@ -85,6 +85,8 @@ class Sender:
         while True:
             response, trouble = self._post(body)
             if response is not None and 200 <= response.status_code < 300:
+                if "html" in response.headers.get("Content-Type", ""):
+                    raise ValueError(f"{self.name} answered with a web page; is that the collector's address?")
                 self.bytes_sent += len(body)
                 self._tell_of_rejections(response)
                 return

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from rankfilter.identity import ray
+from rankfilter.identity import programs, ray
 from rankfilter.process import lifetime
 from rankfilter.process.guesses import rewrites_text
 from rankfilter.schema import FORMAT, STACKS_SUFFIX
@@ -31,7 +31,7 @@ class _Begun:
     status: os.stat_result | None
 
 
-_START_FIELDS = ("format", "stacks_at", "stacks_file", "ray_job")
+_START_FIELDS = ("format", "stacks_at", "stacks_file")
 
 _begun: dict[str, _Begun] = {}  # By path.
 _forked_at, _has_ended = 0.0, False
@@ -51,19 +51,24 @@ class Start:
         """Each later part of a rotated file gets a note that says the same, in case the first part is deleted."""
         if is_a_part and path in _begun and (first := self._notes.get(path)):
             fields = {name: getattr(first, name) for name in _START_FIELDS if hasattr(first, name)}
-            fields |= {"started": timestamp(first.created), STAMP: Stamp(origin=origin, seq=next_seq())}
+            fields |= {**_of_ray(), "started": timestamp(first.created), STAMP: Stamp(origin=origin, seq=next_seq())}
             return own_record(logging.INFO, "rank goes on in a new file", lifecycle="continued", **fields)
         stacks_at = os.path.getsize(stacks_path) if os.path.isfile(stacks_path) else 0
         record = own_record(logging.INFO, "rank started", lifecycle="start", format=FORMAT, stacks_at=stacks_at)
         self._notes[path] = record
-        if job := ray.job():
-            record.ray_job = job
+        vars(record).update(_of_ray())
         if stacks_path != os.path.splitext(path)[0] + STACKS_SUFFIX:
             record.stacks_file = os.path.basename(stacks_path)
         record.created = self._created if self._pid == os.getpid() else _forked_at
         record.msecs = record.created % 1 * 1000
         setattr(record, STAMP, Stamp(origin=origin, seq=self._seq))
         return record
+
+
+def _of_ray() -> dict[str, Any]:
+    if not (job := ray.job()):
+        return {}
+    return {"ray_job": job} if programs.is_ray_worker() else {"ray_job": job, "ray_driver": True}
 
 
 def has_start(file: LogFile) -> bool:
