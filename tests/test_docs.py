@@ -1,5 +1,6 @@
 """Runs the manual's snippets. A new one is run too, or fails here until it is given a reason not to be."""
 
+import math
 import os
 import re
 import shutil
@@ -11,13 +12,15 @@ import pytest
 import yaml
 
 import jobs
+import logs
 
 PAGES = [jobs.ROOT / "README.rst", *sorted((jobs.ROOT / "docs").glob("*.rst"))]
 # By a text in the snippet.
 NOT_HERE = {
     "python3 -m venv": ".ci/run runs the test command, and test_torchrun.py the example",
     "hydra/job_logging=": "test_survival.py runs it with Hydra",
-    "read_json": "test_faults.py runs it",
+    "WITH records AS": "test_faults.py runs it",
+    "PIVOT": "it has a test of its own below",
     "JSONEachRow": "the page says that CI doesn't run it",
     "transforms:": "the page says that it was not run",
     " ... train.py": "it needs a cluster's addresses; test_clusters.py fills them in",
@@ -89,6 +92,20 @@ def test_yaml_is_a_config_or_a_part_of_one(snippet):
         Path("config.yaml").write_text(snippet)
         code = "import hydra, logging\n@hydra.main('.', 'config', None)\ndef main(_): logging.error('hello')\nmain()"
     assert jobs.messages(jobs.python(code).stderr) == ["hello"]
+
+
+def test_pivot_recipe_gives_each_ranks_latest_loss_at_each_step():
+    import duckdb
+
+    for rank in (0, 2, 10):
+        file = logs.Rank(rank, size=11).say("loading").say("before a restart", step=1, loss=9.0)
+        file.say("done", step=1, loss=rank + 0.5).say("saved", step=1)
+        file.say("done", step=2, loss={0: 1, 2: "NaN", 10: "-Infinity"}[rank]).end()
+    page = (jobs.ROOT / "docs/aggregators.rst").read_text(encoding="utf-8")
+    with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
+        table = database.sql(re.search(r"   PIVOT .*?\n\n", page, re.DOTALL)[0])
+        assert table.columns == ["step", "rank_00000", "rank_00002", "rank_00010"]
+        assert table.fetchall() == [(1, 0.5, 2.5, 10.5), pytest.approx((2, 1.0, math.nan, -math.inf), nan_ok=True)]
 
 
 def test_no_recipe_is_left_out():

@@ -89,10 +89,17 @@ def test_yaml_in_the_readme_works(rank, shown):
     assert jobs.messages(jobs.read(f"logs/default-{rank}.jsonl")) == ["info", "error"]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, jobs.ROOT / "CONTRIBUTING.rst"], ids=lambda page: page.name)
 def test_page_is_valid_and_its_links_lead_somewhere(page):
     text = page.read_text(encoding="utf-8")
-    docutils.core.publish_doctree(text, settings_overrides={"halt_level": 2, "syntax_highlight": "none"})
-    for target in re.findall(r"<([\w./-]+\.(?:rst|py|yaml|png))>`_", text):
+    plain = re.sub(r"(?m)^\.\. (auto\w+|toctree|py:data)::", "..", text)  # Only Sphinx knows these directives.
+    docutils.core.publish_doctree(plain, settings_overrides={"halt_level": 2, "syntax_highlight": "none"})
+    for target in re.findall(r"<([\w./-]+\.(?:rst|py|yaml|png|sbatch))>`_", text):
         assert (page.parent / target).exists()
-    assert page.name == "README.rst" or f"docs/{page.name}" in README
+    if page.parent.name == "docs":
+        assert f"docs/{page.name}" in README
+        assert page.name == "index.rst" or f"<{page.name}>" in page.with_name("index.rst").read_text(encoding="utf-8")
+    if page.name == "api.rst":
+        parts = (rankfilter, rankfilter.comms, rankfilter.events)
+        public = {f"{part.__name__}.{name}" for part in parts for name in part.__all__}
+        assert set(re.findall(r":: (rankfilter\S+)", text)) == public - {"rankfilter.comms", "rankfilter.events"}
