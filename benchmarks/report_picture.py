@@ -78,7 +78,7 @@ def main(screenshots):
                 write_rank("logs", rank, case, random.Random(rank))
             subprocess.run([sys.executable, "-m", "rankfilter", "report", "logs", "-o", "job.html"], check=True)
             for scheme in ("light", "dark"):
-                page = browser.new_page(color_scheme=scheme, viewport={"width": 1180, "height": 1000})
+                page = browser.new_page(color_scheme=scheme, viewport={"width": 1180, "height": 1300})
                 page.goto(Path("job.html").resolve().as_uri())
                 if (case, scheme) == ("nan", "light"):
                     page.screenshot(path=PICTURE)

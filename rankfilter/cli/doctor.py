@@ -1,6 +1,6 @@
-"""Say who this process is and why, what is wrong with a config, and what rankfilter patches.
+"""Show this process's rank and where that came from, what is wrong with a config, and what rankfilter patches.
 
-Start it as you start your program, to see what each rank would see. The exit status is 1 if there is a trap.
+Start it as you start your program, to see what each rank would see. The exit status is 1 if the config has a problem.
 
 examples:
   rankfilter doctor logging.yaml
@@ -96,7 +96,7 @@ def _patches(path: str | None) -> list[str]:
 
 def _render(report: dict[str, Any]) -> str:
     shown = {
-        True: "shown: it says everything",
+        True: "shown: all its records reach the console",
         False: "quiet: it says its errors, and what the filter's levels allow",
         None: "unknown",
     }

@@ -38,8 +38,8 @@ _STYLES = {"DEBUG": "dim", "WARNING": "yellow", "ERROR": "red", "CRITICAL": "bol
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     output.add_paths(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object per event, with every value")
-    parser.add_argument("--exact", action="store_true", help="fold equal text only")
-    parser.add_argument("-f", "--follow", action="store_true", help="go on as the files grow, until Ctrl-C")
+    parser.add_argument("--exact", action="store_true", help="merge only identical text")
+    parser.add_argument("-f", "--follow", action="store_true", help="keep reading as the files grow, until Ctrl-C")
     selection.add_arguments(parser)
 
 

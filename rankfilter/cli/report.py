@@ -1,4 +1,4 @@
-"""Write one page for the whole job: verdict, ranks against time, the folded log, collectives and findings.
+"""Write one page for the whole job: verdict, ranks against time, the merged log, collectives and findings.
 
 The page needs no network. The exit status is 0 if it was written, whatever it says.
 

@@ -32,9 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="of the console; the files are always JSON (default: auto, text on a terminal and JSON elsewhere)",
     )
-    parser.add_argument("--quiet-level", metavar="L", help="what the other ranks still say (default: ERROR)")
+    parser.add_argument("--quiet-level", metavar="L", help="the lowest level shown from other ranks (default: ERROR)")
     parser.add_argument("--max-bytes", metavar="N", help="begin a new rank file at this size, such as 500M")
-    parser.add_argument("--backup-count", metavar="N", type=int, help="keep only so many full ones (default: all)")
+    parser.add_argument("--backup-count", metavar="N", type=int, help="keep only N rotated files (default: all)")
     parser.add_argument("--prints", action="store_true", help="turn printed lines into records too")
     parser.add_argument(
         "--stdio",
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--stall-after",
         metavar="S",
         type=float,
-        help="log a collective that is open so long (default: 300)",
+        help="log an error if a collective hasn't finished after this many seconds (default: 300)",
     )
     parser.add_argument("command", metavar="-- CMD...", nargs=argparse.REMAINDER, help="the command to run")
 

@@ -1,4 +1,4 @@
-"""Send the folded log to Loki or any OpenTelemetry collector: each event once, with its ranks.
+"""Send the merged log to Loki or any OpenTelemetry collector: each event once, with its ranks.
 
 It remembers what the server has accepted, and goes on from there the next time.
 It reads OpenTelemetry's OTEL_ variables, and needs `pip install "rankfilter[otlp]"`.
@@ -37,7 +37,7 @@ _BATCH_BYTES, _BATCH_ENTRIES = 1 << 20, 2_000  # Loki takes bursts of 6 MB.
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     output.add_paths(parser)
     parser.add_argument("--endpoint", metavar="URL", help="the collector (default: OTEL_EXPORTER_OTLP_ENDPOINT)")
-    parser.add_argument("-f", "--follow", action="store_true", help="go on as the files grow, until Ctrl-C")
+    parser.add_argument("-f", "--follow", action="store_true", help="keep reading as the files grow, until Ctrl-C")
     parser.add_argument("--all", action="store_true", help="send every rank's record by itself")
     parser.add_argument(
         "--since", metavar="T", help="leave out for good what is older, as 6d; Loki refuses over 7 days"
@@ -124,7 +124,7 @@ def _only_one_at_a_time(state: str | None) -> Iterator[None]:
     try:
         lock = open(f"{state}.lock" if state else os.devnull, "ab")  # noqa: SIM115 (it is closed below)
     except OSError as error:
-        raise ValueError(f"{state}: cannot note what has been sent: {error.strerror}; see --state") from None
+        raise ValueError(f"{state}: cannot write the state file: {error.strerror}; see --state") from None
     with lock:
         try:
             if state:

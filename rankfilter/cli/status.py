@@ -1,6 +1,6 @@
 """Show where every rank is now, and which are behind, silent or gone.
 
-It reads only the ends of the files. The exit status is 1 if a rank is odd in one of these ways, or has failed.
+It reads only the ends of the files. The exit status is 1 if a rank is behind, silent or gone, or has failed.
 
 examples:
   rankfilter status logs/

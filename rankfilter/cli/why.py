@@ -103,7 +103,7 @@ def _while_running(job: Job) -> dict[str, Any]:
         "The others may only wait for them." if has_stacks else ASK_FOR_STACKS
     )
     if standing.has_stopped and not has_stacks and not any(rank.state.is_alive for rank in job.ranks):
-        advice = "The job may hang, or may have been killed whole. The scheduler knows which. " + ASK_FOR_STACKS
+        advice = "The job may hang, or all its ranks were killed at once. The scheduler knows which. " + ASK_FOR_STACKS
     found = {"summary": " ".join(said), "behind": numbers_of(standing.behind), "silent": _nodes(list(standing.silent))}
     return found | ({"advice": advice} if standing.is_alarming else {})
 

@@ -60,7 +60,7 @@ def settle() -> None:
         time.sleep(0.0005)
 
 
-def outlast_callbacks(limit: float) -> None:
+def wait_for_callbacks(limit: float) -> None:
     """A thread of gloo's that enters Python while that shuts down aborts the process.
 
     It does so for a callback, and to free a tensor that has passed through Python. gloo would wait for these calls too.

@@ -28,8 +28,9 @@ class _Pending(NamedTuple):
     held_bytes: int = 0
 
 
-_pending: collections.deque[_Pending] = collections.deque()
-_of_the_parent: list[_Pending] = []
+# By device, group and peer. Calls in one queue end in order, so only the first of each needs a query.
+_pending: dict[object, collections.deque[_Pending]] = collections.defaultdict(collections.deque)
+_inherited_from_parent: list[_Pending] = []
 _reading = threading.Lock()
 _timed_groups: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -52,52 +53,65 @@ def started(call: Call, process_group: Any, device: Any) -> None:
 
 def launched(call: Call, work: Any, device: Any, output_stays: bool) -> None:
     """`output_stays` if the caller keeps the tensors in any case, as DDP does its buckets."""
+    queue = _pending[device, call.group.name, call.peer]
     first, call.first_event = call.first_event, None
     if work is None and first is not None:
         last = _event(device)
-        _pending.append(_Pending(call, device, last.query, lambda: first.elapsed_time(last)))
+        queue.append(_Pending(call, device, last.query, lambda: first.elapsed_time(last)))
         return
     held = 0 if output_stays else call.bytes
-    if work is None or (held and held + sum(own.held_bytes for own in _pending.copy()) > _MOST_HELD_BYTES):
-        calls.end(call, None)  # Without a handle, it is part of a batch that starts later.
+    if work is None or (held and held + sum(own.held_bytes for own in _all_pending()) > _MOST_HELD_BYTES):
+        # There is no handle, as for part of a batch that starts later; or it would keep too much memory alive.
+        calls.end(call, None)
     else:
-        _pending.append(_Pending(call, device, work.is_completed, lambda: work._get_duration(), held))
+        # The lambda puts off the AttributeError of a backend that keeps no time.
+        queue.append(_Pending(call, device, work.is_completed, lambda: work._get_duration(), held))
 
 
-def read_events(all_of_them: bool = False, before_each: Callable[[Any], object] = bool) -> None:
-    """End the calls that the GPU has finished: up to the first that it hasn't, or all."""
-    if not _pending or not _reading.acquire(blocking=False):
-        return
+def read_events(set_device: Callable[[Any], object] | None = None) -> bool:
+    """End the calls that the GPU has finished. Returns False, and does nothing, if another thread is doing so."""
+    if not _reading.acquire(blocking=False):
+        return False
     try:
-        for _ in range(len(_pending)):
-            before_each(_pending[0].device)
-            if _pending[0].has_ended():
-                done = _pending.popleft()
+        for queue in list(filter(None, _pending.values())):
+            if set_device:
+                set_device(queue[0].device)
+            while queue and _has_ended(queue[0]):
+                done = queue.popleft()
                 calls.end(done.call, _seconds(done))
-            elif all_of_them:
-                _pending.rotate(-1)
-            else:
-                break
     finally:
         _reading.release()
+    return True
 
 
 def read_events_from_a_side_thread() -> set[Call]:
-    """With the guards that torch's watchdog has. Returns the calls of which that can't tell whether they have ended.
+    """Read the events with the guards that torch's watchdog uses. Returns the calls whose state could not be read.
 
     In the default mode, a query would spoil a graph that another thread is capturing. And on a thread without a device,
     it would make a context on GPU 0.
     """
-    if not _pending:
+    if _all_pending() and _use_thread_local_capture_mode() and read_events(sys.modules["torch"].cuda.set_device):
         return set()
+    return {own.call for own in _all_pending()}
+
+
+def _use_thread_local_capture_mode() -> bool:
     with suppress(AttributeError, OSError):
-        if (
-            ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_THREAD_LOCAL)))
-            == 0
-        ):
-            read_events(all_of_them=True, before_each=sys.modules["torch"].cuda.set_device)
-            return set()
-    return {own.call for own in _pending.copy()}
+        exchange = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+        return bool(exchange(ctypes.byref(ctypes.c_int(_THREAD_LOCAL))) == 0)
+    return False
+
+
+def _all_pending() -> list[_Pending]:
+    return [own for queue in list(filter(None, _pending.values())) for own in queue.copy()]
+
+
+def _has_ended(pending: _Pending) -> bool:
+    """After a CUDA error every query raises. The job reports that error itself, and the call gets no time."""
+    try:
+        return pending.has_ended()
+    except RuntimeError:
+        return True
 
 
 def _seconds(done: _Pending) -> float | None:
@@ -116,5 +130,5 @@ def _event(device: Any) -> Any:
 
 def forget() -> None:
     """A forked child must not touch CUDA, not even to free an event."""
-    _of_the_parent.extend(_pending)
+    _inherited_from_parent.extend(_all_pending())
     _pending.clear()

@@ -21,7 +21,8 @@ from rankfilter.write.handlers.base import own_record
 
 _BATCH_SECONDS = 1.0
 _BATCH_CALLS = 1_000
-_FAILING_SECONDS = 30.0  # That a rank which has raised waits at most for its calls; then it may end by SIGABRT.
+# How long a rank that has raised waits for its async calls at exit. After that it may end with SIGABRT.
+_FAILING_SECONDS = 30.0
 
 
 @dataclass(eq=False)
@@ -108,13 +109,13 @@ def count() -> None:
             call = calls.ended.popleft()
             if call.stalled:
                 stalls.report_end(call)
-            hearing = [x for x in listeners if x.ops is None or call.op in x.ops]
-            for listener in hearing:
+            interested = [listener for listener in listeners if listener.ops is None or call.op in listener.ops]
+            for listener in interested:
                 listener.table.add(call.op, call.bytes, call.group.text, len(call.group.ranks), call.latency)
             if listeners:  # An op that nobody asked for still tells where the rank's time went.
-                _add_row(call, call.bytes if hearing else None)
-            if any(listener.verbose for listener in hearing):
-                _say(call)
+                _add_row(call, call.bytes if interested else None)
+            if any(listener.verbose for listener in interested):
+                _log_call(call)
 
 
 def _add_row(call: Call, size: int | None) -> None:
@@ -127,7 +128,7 @@ def _add_row(call: Call, size: int | None) -> None:
         _write()
 
 
-def _say(call: Call) -> None:
+def _log_call(call: Call) -> None:
     took = "an unknown time" if call.latency is None else f"{call.latency * 1e3:.3f} ms"
     fields = {"op": call.op, "bytes": call.bytes, "group": call.group.text, "call": call.number}
     logging.getLogger(COMMS_LOGGER).info("%s of %d bytes took %s", call.op, call.bytes, took, extra=fields)
@@ -147,7 +148,7 @@ def _write() -> None:
 def flush() -> None:
     try:
         endings.settle()
-        gpu.read_events(all_of_them=True)
+        gpu.read_events()
         count()
         _write()
     except Exception as error:
@@ -165,7 +166,7 @@ def _at_exit() -> None:
     processes = sys.modules.get("multiprocessing")
     is_forked = processes and processes.parent_process() and processes.get_start_method(allow_none=True) != "spawn"
     if not is_forked:  # Such a child leaves without shutting Python down.
-        endings.outlast_callbacks(_FAILING_SECONDS if lifecycle.fatal_error() else math.inf)
+        endings.wait_for_callbacks(_FAILING_SECONDS if lifecycle.fatal_error() else math.inf)
     flush()
     _wake.set()
 

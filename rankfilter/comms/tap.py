@@ -53,7 +53,7 @@ class _Operator:
         self._callback_work = getattr(torch._C._distributed_c10d, "PythonCallbackWork", None)
         self._backward_id = torch._C._current_graph_task_id
         positions = {name: position for position, name in enumerate(_parameters(torch, name))}
-        self._group_at, self._async_at = positions["process_group"], positions.get("async_op", 99)
+        self._group_at, self._async_at = positions["process_group"], positions.get("async_op", len(positions))
         self._peer_at = positions.get("dst", positions.get("src"))
 
     def kernel(self, keyset: Any, *args: Any) -> Any:

@@ -21,13 +21,15 @@ def checksum(module_or_state_dict: Any) -> dict[str, str]:
     It takes a module, an optimizer or a state dict, however nested. Of a DTensor, and of a module under DeepSpeed
     ZeRO-3, it takes the local shard. The names lose what DDP, ``torch.compile`` and other wrappers add.
 
-    :raises ValueError: if DeepSpeed has left a tensor without its values, so that all models would hash alike.
+    :raises ValueError: if DeepSpeed has left the tensors without their values, so that all models would hash alike.
     """
     state = module_or_state_dict
     if not (isinstance(state, Mapping) or hasattr(state, "state_dict")):
         raise TypeError(f"checksum: expected a module, an optimizer or a state dict, got a {type(state).__name__}")
     hashes: dict[str, str] = {}
-    for path, tensor in _tensors(state, ()):
+    tensors = list(_tensors(state, ()))
+    _refuse_if_emptied_by_deepspeed(tensors, state)
+    for path, tensor in tensors:
         *owners, own = ".".join(path).split(".")
         name = ".".join([*(part for part in owners if part not in _WRAPPERS), own])
         value = zlib.crc32(f"{str(tensor.dtype).removeprefix('torch.')}{tuple(tensor.shape)}".encode())
@@ -61,9 +63,15 @@ def _shard_of(tensor: Any, name: str) -> Any:
         if shard.numel() != getattr(shard, "ds_numel", shard.numel()):
             raise ValueError(f"checksum: DeepSpeed has moved {name} to NVMe, where it can't be hashed")
         return shard
-    if tuple(tensor.shape) == (0,) and hasattr(tensor, "is_floating_point") and tensor.is_floating_point():
-        raise ValueError(f"checksum: {name} is empty, as under DeepSpeed ZeRO-3; pass the module, not its state dict")
     return tensor
+
+
+def _refuse_if_emptied_by_deepspeed(tensors: list[tuple[tuple[str, ...], Any]], state: Any) -> None:
+    """Under ZeRO-3, every weight in a state dict is empty. A few empty tensors are ordinary, as under FSDP."""
+    if "deepspeed" in sys.modules and isinstance(state, Mapping):
+        weights = [tensor for path, tensor in tensors if "weight" in path[-1]] or [tensor for _, tensor in tensors]
+        if 2 * sum(tuple(tensor.shape) == (0,) for tensor in weights) > len(weights):
+            raise ValueError("checksum: the weights are empty, as under ZeRO-3; pass the module, not its state dict")
 
 
 def _pieces(tensor: Any) -> Iterator[Any]:

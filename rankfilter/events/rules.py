@@ -8,6 +8,7 @@ from rankfilter.events.kinds import StepEnd
 from rankfilter.events.steps import Replica, Step
 
 Hashes = dict[str, str]
+_NO_MAJORITY = "and there is no majority"
 _NOTHING_IN_COMMON = "shares no whole tensor's name with the trainer, so it was not compared"
 
 
@@ -75,14 +76,17 @@ RULES: tuple[Rule, ...] = (
 )
 
 
-def _camps(step: Step, source: str, shard: object) -> list[list[Replica]]:
+def _groups_with_equal_weights(step: Step, source: str, shard: object) -> list[list[Replica]]:
     """The replicas of a shard, those with equal weights together; the most first."""
-    camps: list[list[Replica]] = []
+    groups: list[list[Replica]] = []
     for replica, hashes in step.checksums.items():
         if (replica.source, replica.shard) == (source, shard):
-            camp = next((camp for camp in camps if step.checksums[camp[0]] is hashes), None)
-            camp.append(replica) if camp else camps.append([replica])
-    return sorted(camps, key=len, reverse=True)
+            group = next((group for group in groups if step.checksums[group[0]] is hashes), None)
+            if group:
+                group.append(replica)
+            else:
+                groups.append([replica])
+    return sorted(groups, key=len, reverse=True)
 
 
 def _shards(step: Step, source: str) -> list[object]:
@@ -91,23 +95,23 @@ def _shards(step: Step, source: str) -> list[object]:
 
 def _minorities(step: Step, source: str) -> Iterator[tuple[list[Replica], str]]:
     for shard in _shards(step, source):
-        camps = _camps(step, source, shard)
+        groups = _groups_with_equal_weights(step, source, shard)
         awaited = sum((replica.source, replica.shard) == (source, shard) for replica in step.awaited)
-        if len(camps) < 2:
+        if len(groups) < 2:
             continue
-        right = camps[0] if 2 * len(camps[0]) > sum(map(len, camps)) + awaited else None
+        right = groups[0] if 2 * len(groups[0]) > sum(map(len, groups)) + awaited else None
         if source == "engine" and _shards(step, "trainer"):  # It tells better than a majority which engines are right.
-            fits = [camp for camp in camps if not _unlike_the_trainer(step, camp[0], step.checksums[camp[0]])]
+            fits = [group for group in groups if not _unlike_the_trainer(step, group[0], step.checksums[group[0]])]
             right = fits[0] if len(fits) == 1 else right
         if right:
-            for camp in (camp for camp in camps if camp is not right):
+            for group in (group for group in groups if group is not right):
                 yield (
-                    camp,
-                    f"differs from the others in {_differing(step.checksums[camp[0]], step.checksums[right[0]])}",
+                    group,
+                    f"differs from the others in {_differing(step.checksums[group[0]], step.checksums[right[0]])}",
                 )
         elif not awaited:
-            where = _differing(step.checksums[camps[0][0]], step.checksums[camps[1][0]])
-            yield [replica for camp in camps for replica in camp], f"differ in {where}, and there is no majority"
+            where = _differing(step.checksums[groups[0][0]], step.checksums[groups[1][0]])
+            yield [replica for group in groups for replica in group], f"differ in {where}, {_NO_MAJORITY}"
 
 
 def _unlike_the_trainer(step: Step, engine: Replica, hashes: Hashes) -> str | None:
@@ -119,15 +123,17 @@ def _unlike_the_trainer(step: Step, engine: Replica, hashes: Hashes) -> str | No
         return None
     versions: dict[str, list[set[str]]] = collections.defaultdict(list)  # By name and shard, the hashes that are right.
     for shard in [engine.shard] if alike else shards:
-        camps = _camps(step, "trainer", shard)
+        groups = _groups_with_equal_weights(step, "trainer", shard)
         awaited = sum((replica.source, replica.shard) == ("trainer", shard) for replica in step.awaited)
-        if camps and 2 * len(camps[0]) > sum(map(len, camps)) + awaited:
-            camps = camps[:1]
-        elif awaited or not camps:
+        if groups and 2 * len(groups[0]) > sum(map(len, groups)) + awaited:
+            groups = groups[:1]
+        elif awaited or not groups:
             return None
-        for name in hashes.keys() & step.checksums[camps[0][0]].keys():
-            versions[name].append({step.checksums[camp[0]].get(name, "") for camp in camps})
-    others = [] if alike else [_camps(step, "engine", shard)[0][0] for shard in engines - {engine.shard}]
+        for name in hashes.keys() & step.checksums[groups[0][0]].keys():
+            versions[name].append({step.checksums[group[0]].get(name, "") for group in groups})
+    others = (
+        [] if alike else [_groups_with_equal_weights(step, "engine", shard)[0][0] for shard in engines - {engine.shard}]
+    )
     split = {name for other in others for name in step.checksums[other]}
     whole = {name: found[0] for name, found in versions.items() if len(found) == 1 and name not in split}
     if not whole:
@@ -141,14 +147,16 @@ def _differing(one: Hashes, other: Hashes) -> str:
 
 
 def _first(names: list[str]) -> str:
-    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+    listed = ", ".join(names[:3])
+    return f"{listed} and {len(names) - 3} more" if len(names) > 3 else listed
 
 
 def _finding(rule: str, step: Step, replicas: list[Replica], text: str) -> Finding:
     names = sorted({replica.name for replica in replicas}, key=lambda name: (len(str(name)), str(name)))
     kind = "engine" if replicas[0].source == "engine" else "replica"
-    who = f"{kind}{'s' * (len(names) > 1)} {_first(list(map(str, names)))}"
-    who += " (each)" * (len(names) > 1 and "majority" not in text)
+    who = f"{kind}{'s' if len(names) > 1 else ''} {_first(list(map(str, names)))}"
+    if len(names) > 1 and not text.endswith(_NO_MAJORITY):
+        who += " (each)"
     shard = (
         f", shard {_first(sorted({str(one.shard) for one in replicas}))}"
         if len(_shards(step, replicas[0].source)) > 1

@@ -28,21 +28,22 @@ def is_primary(rank: Rank = 0, *, per: str = "job") -> bool:
     wanted, place = check_rank(rank), current()
     index, size, not_first = place.positions[check_scope(per)]
     me = place.identity
-    no_sign_of_others = me.rank is None and not place.positions["job"][2]
+    *_, not_first_in_job = place.positions["job"]
+    no_sign_of_others = me.rank is None and not not_first_in_job
     if me.world_size == 1 or (no_sign_of_others and not index and (wanted == 0 or me.world_size is None)):
         index, size = 0, 1
     if index is None and wanted == 0 and not_first:
         return False
     if index is None or (wanted == LAST and size is None):
-        _warn_of_doubt(rank, per, _NEEDS[per] if index is None or per == "job" else "")
+        _warn_that_the_rank_is_unknown(rank, per, _NEEDS[per] if index is None or per == "job" else "")
         return False
     return index == (size - 1 if wanted == LAST and size else wanted)
 
 
 @functools.cache
-def _warn_of_doubt(rank: Rank, per: str, field: str) -> None:
-    mend = f"state {field} with rankfilter.set_identity" if field else f"the launcher gives no size for a {per}"
-    warn(f"cannot tell whether this process is rank {rank} of its {per}, so it doesn't act as the primary; {mend}")
+def _warn_that_the_rank_is_unknown(rank: Rank, per: str, field: str) -> None:
+    advice = f"state {field} with rankfilter.set_identity" if field else f"the launcher gives no size for a {per}"
+    warn(f"cannot tell whether this process is rank {rank} of its {per}, so it doesn't act as the primary; {advice}")
 
 
 def check_rank(rank: Any) -> int:

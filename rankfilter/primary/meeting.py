@@ -45,7 +45,7 @@ class Meeting:
         """Returns once every member has come. After a timeout, the next call takes up where this one stopped."""
         self._store = store
         if not wait(lambda: next(self._steps, True), "every rank to reach its first run_once", deadline):
-            raise TimedOut("run_once timed out: not every rank has called it yet, as each must")
+            raise TimedOut("run_once timed out: not every rank has called it yet; every rank must call it")
         if self._error or not self.primaries:
             raise ValueError(self._error or "run_once cannot go on, since its first call was interrupted")
 

@@ -72,9 +72,9 @@ def _group(wanted: int) -> Any:
     place, dist = current(), sys.modules.get("torch.distributed")
     me = place.identity
     group = dist.group.WORLD if dist and dist.is_available() and dist.is_initialized() else None
-    if group is None and (
-        (me.world_size or 1) > 1 or (me.world_size is None and (me.rank or place.positions["job"][2]))
-    ):
+    *_, not_first = place.positions["job"]
+    has_peers = me.world_size > 1 if me.world_size else me.rank or not_first
+    if group is None and has_peers:
         raise RuntimeError(
             "run_once: with several ranks it needs a process group; call it after "
             "torch.distributed.init_process_group() and before destroy_process_group()"

@@ -26,7 +26,7 @@ def tracker(factory: Callable[[], T], *, rank: Rank = 0, per: str = "job", roles
     :param roles: only these roles have a primary, and `rank` is counted within each of them.
     """
     if not callable(factory):
-        raise TypeError(f"tracker: {factory!r} is built already; pass a function, as in tracker(lambda: wandb.init())")
+        raise TypeError(f"tracker: {factory!r} is not a function; pass a function, as in tracker(lambda: wandb.init())")
     wanted, size = check_rank(rank), whoami().world_size
     if size is not None and wanted >= size:
         raise ValueError(f"rank: there is no rank {wanted} among {size}, so no tracker would be built")

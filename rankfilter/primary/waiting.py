@@ -28,7 +28,11 @@ class TimedOut(PrimaryFailed, TimeoutError):
 
 
 def wait(
-    done: Callable[[], object], what: str, deadline: float, check: Callable[[], object] = tuple, aloud: bool = False
+    done: Callable[[], object],
+    what: str,
+    deadline: float,
+    check: Callable[[], object] | None = None,
+    aloud: bool = False,
 ) -> bool:
     """Poll until `done()`; False if `deadline` (monotonic) comes first. In a longer wait, `check` runs now and then."""
     start = time.monotonic()
@@ -39,7 +43,7 @@ def wait(
             if now >= deadline:
                 return False
             waited = now - start
-            if waited >= next_check:
+            if check and waited >= next_check:
                 next_check = waited + _CHECK_EVERY
                 check()
             if waited >= _NOTED_AFTER and not is_noted:

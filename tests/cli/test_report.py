@@ -166,6 +166,14 @@ def test_charts_name_the_ranks_that_leave_the_band_and_no_others(as_text):
     }
 
 
+def test_numbers_in_the_text_are_drawn_beside_fields_and_micro_batches_are_no_ranks():
+    rank = Rank(0, 1)
+    for step in range(20):
+        for loss in (2.0, 2.01, 2.02, 2.03, 9.0):
+            rank.say(f"step {step} loss={loss}", tokens=5)
+    assert charts_in(page_of()) == {"loss": [], "tokens": [], "seconds per step": []}
+
+
 def test_of_many_fields_a_sensible_few_are_drawn_and_a_long_job_is_thinned_out(monkeypatch):
     monkeypatch.setattr("rankfilter.cli.page.series._MOST_STEPS", 20)
     rank = Rank(0, 1)

@@ -74,3 +74,21 @@ def test_side_thread_asks_cuda_only_with_the_watchdogs_guards(stream, monkeypatc
     call, stream.reached = launch(), 14
     assert gpu.read_events_from_a_side_thread() == ({call} if status else set())
     assert (modes, stream.devices, call.latency) == (([1], [], None) if status else ([1], ["cuda:3"], 0.007))
+
+
+def test_open_receive_does_not_hold_up_other_calls(stream):
+    receive = calls.begin("recv", 4, calls.Group("0", [0], "0"))
+    receive.is_async, receive.peer = True, 1
+    gpu.launched(receive, types.SimpleNamespace(is_completed=lambda: False), "cuda:3", False)
+    call, stream.reached = launch(), 14
+    gpu.read_events()
+    assert (call.latency, list(calls.under_way)) == (0.007, [receive])
+
+
+def test_call_that_met_a_cuda_error_ends_without_a_time(stream):
+    def fail():
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    call = launch(types.SimpleNamespace(is_completed=fail, _get_duration=fail), Group())
+    gpu.read_events()
+    assert (calls.ended.pop(), call.latency) == (call, None)

@@ -148,7 +148,7 @@ def test_type_checker_sees_through_them():
         (lambda: is_primary(-2), "rank: cannot read -2"),
         (lambda: primary_only(per="host"), "per: cannot read 'host'"),
         (lambda: primary_only(1), r"as in primary_only\(rank=1\)"),
-        (lambda: tracker(object()), "is built already; pass a function"),
+        (lambda: tracker(object()), "is not a function; pass a function"),
         (lambda: tracker(int, rank=2), "there is no rank 2 among 2"),
         (lambda: run_once(1), "is not a function"),
         (lambda: run_once(int, timeout=0), "timeout: expected a number of seconds"),

@@ -112,3 +112,30 @@ def test_real_nan_spreads_through_an_all_reduce():
     """
     jobs.run(*jobs.forked(4, jobs.script(code)), status=1)
     assert [(launch["cause"], launch["culprits"]) for launch in launches()] == [("numerics", [2])]
+
+
+def only_rank_0_logs_the_loss(rank, step):
+    return f"step {step} done" + (f" loss={'nan' if step > 15 else 2.5}" if rank == 0 else "")
+
+
+def once_on_rank_1(text):
+    return lambda rank, step: f"step {step} loss=2.5 {text if (rank, step) == (1, 2) else ''}"
+
+
+@pytest.mark.parametrize(
+    ("line", "error"),
+    [
+        (only_rank_0_logs_the_loss, "ValueError: loss is nan"),
+        (once_on_rank_1("val_auc=nan"), "ValueError: loss is nan"),
+        (lambda rank, step: f"step {step}" + ": skipping batch with nan gradients" * (rank == 1), "ValueError: nan"),
+        (lambda rank, step: f"step {step} auc={'nan' if rank == 1 else 1}", "TypeError: infinite loader has no len()"),
+    ],
+    ids=["one rank logs it", "an old one", "prose", "another sense"],
+)
+def test_rank_that_raised_stays_the_culprit_where_the_values_prove_nothing(line, error):
+    for rank in range(4):
+        writer = Rank(rank)
+        for step in range(20):
+            writer.say(line(rank, step))
+        writer.crash(error if rank == 2 else "RuntimeError: Connection closed by peer")
+    assert launches()[0]["culprits"] == [2]

@@ -37,7 +37,7 @@ def test_silent_node_among_1000_ranks_is_named_on_one_screen():
             rank.crash(CLOSED if number % 2 else TIMED_OUT)
         Path(f"logs/default-{number}.stacks").touch()
     text = command("why", "logs", status=1)[0]
-    assert text.startswith("Ranks 56-63 on gpu-7 stopped without a word after step 1.\n  what to do ")
+    assert text.startswith("Ranks 56-63 on gpu-7 stopped without logging why after step 1.\n  what to do ")
     assert "verdict     vanished (1000 ranks" in text
     assert "culprits    56-63 on gpu-7\n" in text and "victims     0-55,64-999\n" in text
     assert len(text.splitlines()) <= 24 and max(map(len, text.splitlines())) <= 180

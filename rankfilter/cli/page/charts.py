@@ -5,6 +5,7 @@ import itertools
 import math
 import re
 import statistics
+from array import array
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -62,14 +63,26 @@ def _interest(name: str, by_step: dict[int, Values]) -> tuple[bool, bool, int, i
     return all(map(math.isfinite, sums)), len(set(sums)) == 1, usual, -len(by_step)
 
 
+def _one_for_each_rank(values: Values) -> Values:
+    """A rank may log a field several times in a step, as for micro-batches. Their mean stands for it."""
+    if len(set(values.ranks)) == len(values.ranks):
+        return values
+    by_rank: dict[int, list[float]] = {}
+    for rank, value in zip(values.ranks, values.numbers, strict=True):
+        by_rank.setdefault(rank, []).append(value)
+    means = (sum(value / len(own) for value in own) for own in by_rank.values())
+    return Values(array("q", by_rank), array("d", means))
+
+
 def _point(step: int, values: Values, is_time: bool) -> _Point:
+    values = _one_for_each_rank(values)
     pairs = zip(values.ranks, values.numbers, strict=True)
     not_finite = [] if math.isfinite(sum(values.numbers)) else [r for r, value in pairs if not math.isfinite(value)]
     ordered = sorted(filter(math.isfinite, values.numbers) if not_finite else values.numbers)
     if not ordered:
         return _Point(step, math.nan, math.nan, math.nan, {}, not_finite)
     middle = statistics.median_low(ordered)
-    reach = max(reach_of(ordered, middle), _LEAST_TIME * is_time) if len(ordered) > 2 else math.inf
+    reach = max(reach_of(ordered, middle), _LEAST_TIME if is_time else 0.0) if len(ordered) > 2 else math.inf
     usual = ordered[bisect.bisect_left(ordered, middle - reach) : bisect.bisect(ordered, middle + reach)]
     outside = {}
     if len(usual) < len(ordered):
@@ -79,7 +92,8 @@ def _point(step: int, values: Values, is_time: bool) -> _Point:
 
 
 def _chart(title: str, by_step: dict[int, Values], is_time: bool) -> Chart:
-    points = _without_chance([_point(step, by_step[step], is_time) for step in sorted(by_step)])
+    ranks = len(set(by_step[min(by_step)].ranks))
+    points = _without_chance_outliers([_point(step, by_step[step], is_time) for step in sorted(by_step)], ranks)
     finite = [point for point in points if math.isfinite(point.middle)]
     odd: dict[int, list[tuple[int, float]]] = {}
     for point in finite:
@@ -105,24 +119,25 @@ def _chart(title: str, by_step: dict[int, Values], is_time: bool) -> Chart:
     captions = [f"not finite from step {bad[0].step}, first on {named(bad[0].not_finite)[:60]}"] if bad else []
     captions += [f"{len(odd) - len(shown):,} more ranks leave the band"] if len(odd) > len(shown) else []
     return Chart(
-        title,
-        f"M{' '.join([*lows, *highs])}z" if columns else "",
-        f"M{' '.join([*middles, middles[-1]])}" if columns else "",
-        [
+        title=title,
+        band=f"M{' '.join([*lows, *highs])}z" if columns else "",
+        median=f"M{' '.join([*middles, middles[-1]])}" if columns else "",
+        ranks=[
             (f"rank {rank}", "".join(f"M{place} {height}h0" for place, height in own.items()))
             for rank, own in dots.items()
         ],
-        "".join(f"M{place} 0v{HEIGHT}" for place in sorted({x(point.step) for point in bad})),
-        captions,
-        (first, last),
-        (f"{bottom:.4g}", f"{top:.4g}") if finite else ("", ""),
+        not_finite="".join(f"M{place} 0v{HEIGHT}" for place in sorted({x(point.step) for point in bad})),
+        captions=captions,
+        steps=(first, last),
+        scale=(f"{bottom:.4g}", f"{top:.4g}") if finite else ("", ""),
     )
 
 
-def _without_chance(points: list[_Point]) -> list[_Point]:
+def _without_chance_outliers(points: list[_Point], ranks: int) -> list[_Point]:
     """A few ranks may happen to lie close together. So a value must also be far out by the band's usual width."""
     widths = sorted(point.high - point.low for point in points if math.isfinite(point.middle))
-    reach = 3 * widths[len(widths) * 3 // 4] if widths else 0.0
+    factor = 3 if ranks < 16 else 1.5  # The band of many ranks is wider, and chance matters less.
+    reach = factor * widths[len(widths) * 3 // 4] if widths else 0.0
     result = []
     for point in points:
         near = [value for value in point.outside.values() if abs(value - point.middle) <= reach]

@@ -52,7 +52,7 @@ class Series:
             numeric = {
                 name: own for name, own in (columns or {}).items() if name not in _COUNTERS and _is_number(own[0])
             }
-            for name, values in (numeric or _columns_in_text(records)).items():
+            for name, values in {**_columns_in_text(records), **numeric}.items():
                 self._add_values((role, name), step, ranks, values)
             self._add_values((role, STEP_TIME), step, *times)
 
@@ -121,6 +121,6 @@ def _columns(records: Sequence[Record]) -> dict[str, Sequence[Any]]:
 
 def _columns_in_text(records: Sequence[Record]) -> dict[str, Sequence[Any]]:
     """The same for named numbers in the texts, which differ in nothing else."""
-    names = {name for name in values_of(records[0]) if name.lower() not in _COUNTERS}
+    names = {name for name in values_of(records[0]._replace(fields=())) if name.lower() not in _COUNTERS}
     pairs = (NAMED_NUMBER.findall(text, 0, 1000) for text in map(_message, records)) if names else ()
     return {own[0][0]: [value for _, value in own] for own in zip(*pairs, strict=False) if own[0][0] in names}

@@ -56,7 +56,8 @@ BY_CAUSE = {
         FIX, "Look at the dataset's code and the sample that it read. With num_workers=0, the fault shows where it is."
     ),
     Cause.NUMERICS: Advice(
-        FIX, "Go back to a checkpoint before this step. Check the batch, lower the learning rate, or use bf16 for fp16."
+        FIX,
+        "Go back to a checkpoint before this step. Check the batch, lower the learning rate, or try bf16.",
     ),
     Cause.CRASH: Advice(
         RETRY,
@@ -115,8 +116,8 @@ BY_HINT = {
     Hint.ARGUMENTS: Advice(FIX, "Fix the command line, or the program's argument parser."),
     Hint.ALL_WAITED: Advice(
         RETRY,
-        "Run it again. If all ranks were in the same call, suspect the network or a GPU; flight recorder dumps "
-        "among the paths, or `rankfilter run --comms`, would show whether they were.",
+        "Run it again. If all ranks were in the same call, suspect the network or a GPU. To see whether they were, "
+        "pass flight recorder dumps to this command, or use `rankfilter run --comms`.",
     ),
     Hint.NOBODY_NAMED: Advice(
         RETRY,
@@ -129,7 +130,7 @@ _SIGKILL = (
     "{node}, `sacct -j JOB` or `kubectl describe pod` would."
 )
 _SILENT = (
-    "That is how SIGKILL or a lost node looks. The launcher's output, `dmesg` on {node} or the scheduler would tell "
+    "This usually means SIGKILL or a lost node. The launcher's output, `dmesg` on {node} or the scheduler would tell "
     "which."
 )
 _MORE_LOGS = "The logs of all nodes, or per-rank files as from `rankfilter run`, would tell more."
@@ -137,14 +138,14 @@ _MORE_LOGS = "The logs of all nodes, or per-rank files as from `rankfilter run`,
 BY_REASON = {
     Reason.SILENT: _SILENT,
     Reason.MISSED: _SILENT,
-    Reason.ACTOR_DIED: "Ray's words on it are the error here. If they name no cause, `dmesg` on {node} may.",
-    Reason.NEVER_WROTE: "Check that those ranks were started, and that their files are among the paths.",
+    Reason.ACTOR_DIED: "The error above is Ray's message. If it names no cause, `dmesg` on {node} may.",
+    Reason.NEVER_WROTE: "Check that those ranks were started, and that you passed their files to this command.",
     Reason.LEFT_THE_GROUP: "If it raised and then cleaned up slowly, rankfilter.log_errors() would show the error.",
     Reason.EXITED: "No line says why. Look for a call of exit, or for output that went to another file.",
     Reason.EXITED_ALIKE: "No line says why. Look for a call of exit, or for output that went to another file.",
     Reason.KILLED: "These logs don't say who sent the signal. The scheduler or the node's own logs may.",
     Reason.NO_END: "The launcher's last lines, or per-rank files as from `rankfilter run`, would tell how it ended.",
-    Reason.NO_END_YET: "The job may be at work, or may have been killed whole. The scheduler knows which.",
+    Reason.NO_END_YET: "The job may be running, or all its ranks were killed at once. The scheduler knows which.",
     Reason.FILES_MISSING: "Add the files of the other nodes to the paths.",
     Reason.RUNNING: "Nothing looks wrong so far. `rankfilter status --watch` keeps an eye on the job.",
 }

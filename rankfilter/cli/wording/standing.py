@@ -45,7 +45,7 @@ def sentences_of(standing: Standing) -> list[str]:
     if failed := standing.ranks_that_are("failed"):
         said.append(f"{who(failed)} failed.")
     if gone := standing.ranks_that_are("gone"):
-        said.append(f"{who(gone)} {_is(gone)} gone, and left no end note.")
+        said.append(f"{who(gone)} {_is(gone)} gone, and logged no exit.")
     if standing.has_stopped:
         said += _all_stopped(standing)
     elif silent := list(standing.silent):

@@ -23,11 +23,11 @@ _BY_CAUSE = {
 }
 _BY_REASON = {
     Reason.EXITED_EARLY: "exited before the others",
-    Reason.SILENT: "stopped without a word",
+    Reason.SILENT: "stopped without logging why",
     Reason.MISSED: "died inside run_once",
     Reason.ACTOR_DIED: "died",
     Reason.NEVER_WROTE: "never wrote a line",
-    Reason.LEFT_THE_GROUP: "left the group without a word",
+    Reason.LEFT_THE_GROUP: "left the process group without logging why",
 }
 # What happened to the job, where no rank is its subject.
 _STOPS: dict[Cause | Hint | None, str] = {
@@ -40,13 +40,13 @@ _STOPS: dict[Cause | Hint | None, str] = {
     Hint.SIGTERM: "The job was ended from outside by SIGTERM{when}.",
 }
 _OF_THE_JOB = {
-    Reason.ALL_ENDED: "The job ended well{when}.",
-    Reason.DRIVER_ENDED: "The job ended well{when}.",
-    Reason.NO_DRIVER: "The job seems to have ended well{when}.",
+    Reason.ALL_ENDED: "The job finished normally{when}.",
+    Reason.DRIVER_ENDED: "The job finished normally{when}.",
+    Reason.NO_DRIVER: "The job seems to have finished normally{when}.",
     Reason.NEVER_MET: "The ranks could not find each other at the start.",
     Reason.NO_END: "The log ends{when} and shows neither a failure nor a good end.",
-    Reason.NO_END_YET: "The logs end{when}: the job is still at work, or was killed whole.",
-    Reason.FILES_MISSING: "Some ranks' files are missing, and the other ranks ended well.",
+    Reason.NO_END_YET: "The logs end{when}: the job is still running, or all its ranks were killed at once.",
+    Reason.FILES_MISSING: "Some ranks' files are missing, and the other ranks finished normally.",
     Reason.RUNNING: "The job is still running{when}.",
     Reason.NO_CAUSE: "The job failed{when}, and these logs don't show why.",
 }
@@ -91,7 +91,7 @@ def _what(verdict: Verdict) -> str:
     first, status = verdict.findings[0], verdict.findings[0].details.get("status")
     if verdict.verdict == "stalled":
         is_mismatch = verdict.cause is Cause.MISMATCH
-        return "called another collective than the rest" if is_mismatch else "never reached a collective"
+        return "called a different collective from the other ranks" if is_mismatch else "never reached a collective"
     if verdict.cause in _BY_CAUSE:
         signal = f" with {signal_name(status)}" if verdict.cause is Cause.CRASH and status and status < 0 else ""
         return _BY_CAUSE[verdict.cause] + signal

@@ -67,7 +67,10 @@ def _usual(numbers: dict[str, float], counts: "collections.Counter[str]") -> lis
 
 
 def reach_of(sample: Sequence[float], middle: float) -> float:
-    """How far from the median a value is still usual: six robust deviations, or a tenth."""
+    """How far from the median a value is still usual.
+
+    That is nine median absolute deviations (about six standard deviations), or a tenth of the median if that is more.
+    """
     return max(9 * statistics.median(map(abs, map(middle.__sub__, sample))), abs(middle) / 10)
 
 

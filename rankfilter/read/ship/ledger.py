@@ -103,7 +103,7 @@ class Ledger:
                 file.write(orjson.dumps({"format": FORMAT, "logs": entries}))
             os.replace(file.name, self._path)
         except OSError as error:
-            raise ValueError(f"{self._path}: cannot note what has been sent: {error.strerror}; see --state") from None
+            raise ValueError(f"{self._path}: cannot write the state file: {error.strerror}; see --state") from None
 
     def _entry(self, log: Log, account: _Account, owed: list[int]) -> dict[str, Any]:
         owed += [line for line in account.owed_from_before if line > account.last_line]

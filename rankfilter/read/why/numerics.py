@@ -8,9 +8,10 @@ from rankfilter.read.why.evidence import proof_of
 from rankfilter.read.why.job import Job, Rank
 from rankfilter.read.why.progress import step_of
 from rankfilter.read.why.sign import Cause
+from rankfilter.read.why.values import values_of
 from rankfilter.read.why.verdict import Reason, Verdict, finding
 
-_TELLS_OF_IT = re.compile(r"(?i)(?<![a-z])(?:is_?)?(?:nans?|inf|infinity|(?:non-?|in)?finite)(?![a-z])|diverge")
+_TELLS_OF_IT = re.compile(r"(?i)(?<![a-z])(?:is_?)?(?:nans?|inf|infinity|(?:non-?|(?<=is )in)?finite)(?![a-z])|diverge")
 
 
 class Onset(NamedTuple):
@@ -24,11 +25,11 @@ class Onset(NamedTuple):
 
 
 def onsets_in(job: Job, lasting: bool = False) -> list[Onset]:
-    """For each field, earliest first. With `lasting`, only a spell from which the rank never recovered counts."""
+    """For each field, earliest first. With `lasting`, only values that never became finite again count."""
     by_field: dict[str, dict[Rank, Record]] = {}
     for rank in job.ranks or job.others:
-        for name, spell in rank.state.not_finite.items():
-            if record := spell.latest_onset if lasting else spell.first:
+        for name, not_finite in rank.state.not_finite.items():
+            if record := rank.state.lasting_onset(name) if lasting else not_finite.first:
                 by_field.setdefault(name, {})[rank] = record
     onsets = []
     for name, records in by_field.items():
@@ -45,6 +46,10 @@ def _order(record: Record) -> tuple[float, str]:
     return float("inf") if step is None else step, record.time
 
 
+def _logs(rank: Rank, name: str) -> bool:
+    return name in rank.state.not_finite or any(name in values_of(record) for record in rank.state.progress)
+
+
 def traced_to_its_onset(job: Job, verdict: Verdict) -> Verdict:
     """An all-reduce spreads a NaN, so the rank that raises needn't be the one where it began."""
     error = verdict.error
@@ -57,7 +62,7 @@ def traced_to_its_onset(job: Job, verdict: Verdict) -> Verdict:
     onset, peers = onsets[0], [rank for rank in job.ranks if rank.role == onsets[0].ranks[0].role]
     found = finding(Reason.NOT_FINITE, onset.ranks, [proof_of(onset.record)], field=onset.field, step=onset.step)
     # Where only one rank logs its values, the logs don't show that it began there.
-    if len(onset.ranks) >= sum(bool(rank.state.progress or rank.state.not_finite) for rank in peers):
+    if len(onset.ranks) >= sum(_logs(rank, onset.field) for rank in peers):
         return Verdict(verdict.verdict, [*verdict.findings, found], verdict.culprits, error, Cause.NUMERICS)
     victims = [rank for rank in job.ranks if rank.raised]
     return Verdict("error", [found], onset.ranks, error, Cause.NUMERICS, victims=victims)

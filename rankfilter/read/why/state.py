@@ -27,7 +27,7 @@ from rankfilter.read.why.evidence import (
 from rankfilter.read.why.sign import Meaning
 from rankfilter.read.why.values import is_bad, may_have_a_bad_value, values_of
 
-_LINES, _ERRORS, _WARNINGS = 5, 100, 50
+_LINES, _ERRORS, _WARNINGS, _NOT_FINITE_FIELDS = 5, 100, 50, 50  # The most that is kept of each.
 
 
 @dataclass
@@ -45,6 +45,7 @@ class NotFinite:
 
     first: Record
     latest_onset: Record | None  # None if it has been finite again since.
+    last: Record  # The last in which it was not finite.
 
 
 @dataclass(eq=False)
@@ -160,9 +161,17 @@ class RankState:
         for name, value in () if level_number(record.level) >= logging.ERROR else values_of(record).items():
             known = self.not_finite.get(name)
             if known and comes_after(record, known.latest_onset or known.first):
-                known.latest_onset = (known.latest_onset or record) if is_bad(name, value, record) else None
-            elif not known and is_bad(name, value, record) and len(self.not_finite) < _WARNINGS:
-                self.not_finite[name] = NotFinite(record, record)
+                if is_bad(name, value, record):
+                    known.latest_onset, known.last = known.latest_onset or record, record
+                else:
+                    known.latest_onset = None
+            elif not known and is_bad(name, value, record) and len(self.not_finite) < _NOT_FINITE_FIELDS:
+                self.not_finite[name] = NotFinite(record, record, record)
+
+    def lasting_onset(self, name: str) -> Record | None:
+        """Where a value stopped being finite, if it was still so in the rank's last few steps."""
+        known = self.not_finite[name]
+        return None if self.progress and comes_after(self.progress[0], known.last) else known.latest_onset
 
     def _take_warning(self, record: Record) -> None:
         key = (record.logger, masked(record.message[:1000].partition("\n")[0]))

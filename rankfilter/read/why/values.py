@@ -13,14 +13,18 @@ NAMED_NUMBER = re.compile(
 )
 NOT_FINITE_TEXTS = ("nan", "NaN", "inf", "Infinity", "-inf", "-Infinity")
 _LOOKED_AT = 1000  # Characters.
+_LOOKS_LIKE_A_METRIC = re.compile(r"loss|norm|ppl|perplexity|reward|acc|entropy|^kl$|[_/]", re.IGNORECASE)
 _IS_A_BOUND = re.compile(r"best|(?<![a-z])(?:min|max)|limit|timeout|threshold|clip", re.IGNORECASE)
 
 
 def values_of(record: Record) -> dict[str, float]:
-    """A field beats the text. Words like "found" may stand before a NaN too, so there it needs `=` or a step."""
+    """The record's named numbers. A field overrides a number of the same name in the text.
+
+    In "found nan" the word is no name. So a NaN in the text needs `=`, `:` or a word that looks like a metric.
+    """
     found = {}
     for match in NAMED_NUMBER.finditer(record.message, 0, _LOOKED_AT):
-        is_named = not {":", "="}.isdisjoint(match[0]) or "loss" in match[1].lower() or step_of(record) is not None
+        is_named = not {":", "="}.isdisjoint(match[0]) or _LOOKS_LIKE_A_METRIC.search(match[1])
         if is_named or match[2] not in NOT_FINITE_TEXTS:
             found[match[1]] = float(match[2])
     for name, value in record.fields:
@@ -30,7 +34,7 @@ def values_of(record: Record) -> dict[str, float]:
 
 
 def may_have_a_bad_value(record: Record) -> bool:
-    """Quick, and true of all records of which `is_bad` is true for some value."""
+    """A quick test that saves calling `values_of`. In a record's fields, a number that isn't finite is text."""
     text = record.message
     in_text = "nan" in text or "NaN" in text or "inf" in text or "Infinity" in text
     return in_text or any(value in NOT_FINITE_TEXTS for _, value in record.fields)

@@ -19,7 +19,7 @@ class RankFilter(HookedFilter):
     process, except handlers whose ``all_ranks`` attribute is true.
 
     :param ranks: the shown ranks: ``0``, ``[0, 7]``, ``"0-3,8"``, ``"last"``, ``"all"`` or ``"none"``.
-    :param quiet_level: what the other ranks still say; ERROR at most.
+    :param quiet_level: the lowest level that is shown from the other ranks; ERROR at most.
     :param per: count `ranks` within the ``"job"``, each ``"node"`` or each ``"role"``.
     :param roles: other ranks for some roles, counted within the role.
     :param loggers: another `quiet_level` for some loggers and their children.

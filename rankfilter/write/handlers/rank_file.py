@@ -63,7 +63,7 @@ class RankFileHandler(OwnHandler):
     ) -> None:
         self._file_name = FileName(filename)
         if max_bytes is None and backup_count is not None:
-            raise ValueError("backup_count: it needs max_bytes, since there are no parts without that")
+            raise ValueError("backup_count: it needs max_bytes, which turns rotation on")
         self._rotation = None if max_bytes is None else Rotation(max_bytes, backup_count)
         if not isinstance(stacks, bool):
             raise ValueError(f"stacks: cannot read {stacks!r}; use true or false")

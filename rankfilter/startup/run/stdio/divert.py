@@ -199,7 +199,7 @@ def _update() -> None:
             os.environ[marks.VARIABLE] = " ".join(marks.relayed)
             helper_programs.note_own_outputs()
         elif _diversion.has_lost_its_relay():
-            raise OSError("the process that kept it has died")
+            raise OSError("the process that saved it has died")
         _diversion.introduce({"stamps": origin["stamps"], "file": files[0]._settings(origin), "is_quiet": is_quiet()})
     except (OSError, subprocess.SubprocessError) as error:
         _failed_in = os.getpid()
