@@ -68,6 +68,7 @@ def test_python_runs_on_two_ranks(snippet):
 
 
 @pytest.mark.parametrize("snippet", snippets("sh"))
+@pytest.mark.slow
 def test_command_runs(snippet):
     shutil.copy(jobs.EXAMPLE_CONFIG, "logging.yaml")
     jobs.script("import logging; logging.getLogger('job').info('hello')", name="train.py")

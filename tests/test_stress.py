@@ -44,6 +44,7 @@ ODD = st.sampled_from(
 )
 
 
+@pytest.mark.slow
 def test_every_record_is_in_a_file_or_counted_and_nothing_hangs():
     assert "counted as lost" in jobs.run(sys.executable, jobs.ROOT / "benchmarks/stress.py", 64_000).stdout
 
@@ -78,6 +79,7 @@ RECORDS = [record for path in sorted(SAMPLES.glob("*.jsonl")) for record in jobs
 
 @settings(max_examples=30)
 @given(damaged(RECORDS))
+@pytest.mark.slow
 def test_no_damage_to_a_jobs_files_crashes_a_command(records):
     Path("job.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     for arguments in (["merge"], ["merge", "--json"], ["report", "-o", "job.html"]):

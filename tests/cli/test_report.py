@@ -108,6 +108,7 @@ def page_of(path="logs"):
     return command("report", path, "-o", "-")[0]
 
 
+@pytest.mark.slow
 def test_first_error_is_the_cause_and_no_flood_crowds_it_out():
     flooding = Rank(0, 3)
     Rank(1, 3).crash("ValueError: the needle", after=500)

@@ -129,6 +129,7 @@ def test_error_of_several_lines_and_the_text_of_exit_show_but_a_metric_does_not(
     assert lines[-3:] == ["[rank1]:ValueError: first", "[rank1]:second", "[rank1]:no such config"]
 
 
+@pytest.mark.slow
 def test_flood_is_stored_whole_and_its_error_is_found():
     run(
         "for n in range(100_000): print('NCCL INFO ring', n, 'x' * 40)\nprint('CUDA error: uncorrectable ECC error')", 1

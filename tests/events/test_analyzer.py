@@ -214,6 +214,7 @@ def test_users_rule_sees_users_events_and_cannot_crash_the_job():
     assert sorted(brief(Analyzer("logs", [*RULES, mine]).check())) == [("mine", 5, [2]), ("rule_failed", None, [])]
 
 
+@pytest.mark.slow
 def test_work_and_memory_do_not_grow_with_the_steps_behind():
     seen, ranks, sizes = [0], job(), []
     analyzer = Analyzer("logs", [*RULES, lambda step: seen.append(seen.pop() + 1)])

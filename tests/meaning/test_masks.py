@@ -172,6 +172,7 @@ def test_hook_that_masks_by_a_helper_is_followed():
     ],
     ids=["address", "folder", "one line", "capitals", "no frames", "summary", "cleared on the console"],
 )
+@pytest.mark.slow
 def test_ordinary_text_stays(set_up, message, shown):
     _, [record] = run(set_up, f"MESSAGE = {message!r}", FAIL)
     assert (record["message"], record["device"]) == (shown, "cuda:0")

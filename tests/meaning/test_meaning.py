@@ -214,6 +214,7 @@ def check_row(program, rank, plain):
 
 @pytest.mark.parametrize("rank", [0, 1], ids=["shown", "quiet"])
 @pytest.mark.parametrize("program", [pytest.param(row, id=row.name, marks=row.marks) for row in TABLE])
+@pytest.mark.slow
 def test_program_keeps_its_meaning(program, rank):
     plain = outcome(program, rank, under_run=False)
     check_row(program, rank, plain)

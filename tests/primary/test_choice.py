@@ -123,6 +123,7 @@ def test_primary_only_keeps_the_signature_and_handles_methods_and_coroutines():
     assert call_all(Saver()) == [None] * 4
 
 
+@pytest.mark.slow
 def test_type_checker_sees_through_them():
     api = pytest.importorskip("mypy.api")
     name = jobs.script("""

@@ -52,6 +52,7 @@ BANNER = "Setting OMP_NUM_THREADS environment variable for each process\n"
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.slow
 def test_sample_keeps_its_verdict_however_it_was_saved(name, change):
     text = CHANGES[change]((SAMPLES / name).read_bytes().decode())
     if name.startswith("mpi_fatal") and change.startswith("after"):
@@ -304,6 +305,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_verdict(name):
     text, expected = CASES[name]
     assert why(text) == expected

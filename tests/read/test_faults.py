@@ -1,7 +1,14 @@
-"""Faults injected into real torchrun jobs. Run with -s, this prints the table in docs/why.rst."""
+"""Faults injected into real torchrun jobs. Most of them are replayed from the logs of an earlier run.
 
+With RECORD_FAULTS=1 all of them run, and their logs replace those in tests/samples/faults. With -s as well, this prints
+the table in docs/why.rst.
+"""
+
+import os
 import re
 import shutil
+import socket
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,9 +16,9 @@ import pytest
 import jobs
 from logs import command, launches
 
-pytestmark = pytest.mark.torch
-
 FAULTY = jobs.ROOT / "tests/programs/faulty.py"
+IS_RECORDING = bool(os.environ.get("RECORD_FAULTS"))
+ALWAYS_RUN = ("exception", "SIGKILL", "watchdog", "SIGTERM to the launcher", "restart")
 # The verdict, the culprits and the cause of each launch.
 CASES = {
     "exception": [("error", [2], "program")],
@@ -51,19 +58,53 @@ def verdicts(*paths, error=""):
     return [(launch["verdict"], launch["culprits"], launch["cause"]) for launch in found]
 
 
-@pytest.mark.parametrize(("fault", "expected"), CASES.items(), ids=CASES)
-def test_why_names_the_culprit(fault, expected):
+def recording_of(fault):
+    return jobs.ROOT / "tests/samples/faults" / re.sub(r"\W+", "-", fault)
+
+
+def record(fault):
+    """Keep the job's logs, without this machine's name and paths."""
+    shutil.rmtree(recording_of(fault), ignore_errors=True)
+    (recording_of(fault) / "logs").mkdir(parents=True)
+    paths = {Path.cwd(): "/job", sys.prefix: "/venv", sys.base_prefix: "/python", jobs.ROOT: "/rankfilter"}
+
+    def neutral(text):
+        for path, replacement in paths.items():
+            text = text.replace(str(path), replacement)
+        return re.sub(rf"\b{re.escape(socket.gethostname())}\b", "node-0", text)
+
+    for path in (Path("console"), *Path("logs").iterdir()):
+        (recording_of(fault) / neutral(str(path))).write_text(neutral(path.read_text()))
+
+
+def check_verdicts(fault):
+    # Also without what the launcher logged, as when the program calls `configure` itself.
+    shutil.copytree("logs", "ranks", ignore=shutil.ignore_patterns("*unknown*"))
+    for paths in (["logs"], ["logs", "console"], ["ranks"]):
+        assert verdicts(*paths, error=ERRORS.get(fault, "")) == CASES[fault], paths
+
+
+@pytest.mark.parametrize("fault", [] if IS_RECORDING else [fault for fault in CASES if fault not in ALWAYS_RUN])
+def test_why_names_the_culprit_in_recorded_logs(fault):
+    shutil.copytree(recording_of(fault), ".", dirs_exist_ok=True)
+    check_verdicts(fault)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("fault", CASES if IS_RECORDING else ALWAYS_RUN)
+def test_why_names_the_culprit(fault):
+    expected = CASES[fault]
     Path("nccl-tuning").mkdir()  # A folder's name must not make an error look like NCCL's.
     job = jobs.torchrun(4, f"--max-restarts={int(fault == 'restart')}", shutil.copy(FAULTY, "nccl-tuning"), fault)
     result = jobs.run(*jobs.RANKFILTER, "run", "--", *job, status=int(expected[-1][0] != "ok"))
     Path("console").write_text(result.stderr)
     print(f"\n{fault}: torchrun blames", re.findall(r"(?s)Root Cause.*?rank +: (\d+)", result.stderr)[:1], expected)
-    # Also without what the launcher logged, as when the program calls `configure` itself.
-    shutil.copytree("logs", "ranks", ignore=shutil.ignore_patterns("*unknown*"))
-    for paths in (["logs"], ["logs", "console"], ["ranks"]):
-        assert verdicts(*paths, error=ERRORS.get(fault, "")) == expected, paths
+    check_verdicts(fault)
+    if fault not in ALWAYS_RUN:
+        record(fault)
 
 
+@pytest.mark.torch
 @pytest.mark.parametrize("fault", ["exception", "SIGKILL"])
 def test_why_reads_a_job_that_never_used_rankfilter(fault):
     result = jobs.run(*jobs.torchrun(4, "--tee=3", "--log-dir=consoles", FAULTY, fault), status=1)
@@ -89,9 +130,8 @@ def test_duckdb_recipe_gives_what_merge_exact_gives_and_keeps_launches_apart():
         log.error("failed", exc_info=ValueError(os.environ["RANK"] == "1"))
     """
     for _ in range(2):
-        jobs.run(
-            *jobs.torchrun(3, jobs.script(jobs.SET_UP, code)), env={"RANKFILTER_RANKS": "all", "RANKFILTER_RUN_ID": "j"}
-        )
+        for rank in range(3):
+            jobs.python(jobs.SET_UP, code, env={"RANK": rank, "WORLD_SIZE": 3, "RANKFILTER_RUN_ID": "j"})
     events = jobs.records(jobs.run(*jobs.RANKFILTER, "merge", "--exact", "--json", "logs").stdout)
     with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
         rows = database.sql(f"SELECT launch, message, ranks FROM ({recipe('DuckDB')})").fetchall()

@@ -129,6 +129,7 @@ def test_escapes_in_any_stamp_stay_text():
 
 
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.slow
 def test_skimming_gives_the_verdict_that_reading_every_line_does(seed, monkeypatch):
     chance, samples = random.Random(seed), sorted((jobs.ROOT / "tests/samples/why").glob("*.log"))
     with open("out", "wb") as file:

@@ -249,6 +249,7 @@ PIECES = [
         | st.lists(st.sampled_from(PIECES) | st.text()).map("".join)
     )
 )
+@pytest.mark.slow
 def test_no_input_crashes_a_command(found):
     name = write("\n".join(found))
     command("merge", name), merged(name), command("why", name, status=None)

@@ -56,6 +56,7 @@ def test_one_ranks_different_exception_is_not_hidden():
 @pytest.mark.parametrize("window", [60_000, 200], ids=["one window", "many windows"])
 @pytest.mark.parametrize("skipped", [0, 10, 299])
 @pytest.mark.parametrize(("clue", "skew"), [("field", 3), ("text", 3), ("time", 0.001), ("same text", 0.001)])
+@pytest.mark.slow
 def test_rank_that_skips_a_line_does_not_shift_the_rest(monkeypatch, clue, skew, skipped, window):
     monkeypatch.setattr(fold, "WINDOW", window)
     for number, rank in enumerate(ranks(skew=skew)):
@@ -146,6 +147,7 @@ def test_it_is_quiet_under_head(flags):
         assert (process.stderr.read(), process.wait()) == (b"", 0)
 
 
+@pytest.mark.slow
 def test_4096_files_need_no_more_than_1024_descriptors():
     def limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
@@ -171,6 +173,7 @@ def test_ranks_that_each_skip_another_line_stay_in_step():
     assert [found for _, found in said()] == [[rank for rank in ALL if rank + 1 != step] for step in range(6)]
 
 
+@pytest.mark.slow
 def test_long_plain_files_without_times_fold_to_the_end():
     Path("logs").mkdir()
     for rank in ALL:
@@ -201,6 +204,7 @@ def test_range_of_long_fractions_is_short():
     assert "loss=<1.013..1.0519>" in command("merge", "logs")[0]
 
 
+@pytest.mark.slow
 def test_job_that_is_larger_than_the_window_folds_whole(monkeypatch):
     monkeypatch.setattr(fold, "WINDOW", 500)
     for rank in ranks(300, skew=0.0001):

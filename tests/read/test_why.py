@@ -30,6 +30,7 @@ def test_of_two_causes_the_earlier_is_the_culprit():
     assert (launch["culprits"], "KeyError: late" in launch["evidence"][1]) == ([1], True)
 
 
+@pytest.mark.slow
 def test_silent_node_among_1000_ranks_is_named_on_one_screen():
     for number in range(1000):
         rank = Rank(number, 1000).say("step 1")

@@ -40,6 +40,7 @@ def job(way, code, rank):
     ],
     ids=["basicConfig", "forced", "filename", "addHandler", "dictConfig", "ours again"],
 )
+@pytest.mark.slow
 def test_rule_files_and_console_go_on(way, code, shown, enabled, own_file):
     for rank in (0, 1):
         Path("own.log").unlink(missing_ok=True)

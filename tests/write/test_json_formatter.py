@@ -130,6 +130,7 @@ def test_awkward_value_becomes_strict_json(value, expected):
     assert formatted(value=value)["value"] == expected
 
 
+@pytest.mark.slow
 def test_enormous_values_cost_no_other_field():
     bomb = []
     for _ in range(30):
@@ -211,6 +212,7 @@ def test_subclass_writes_what_the_class_itself_writes(msg, args, fields, options
 
 @pytest.mark.parametrize("filler", ["x", "\u00e9", "\U0001f600", "\n"])
 @pytest.mark.parametrize("options", [{}, {"json_ensure_ascii": False}, {"json_indent": 2}])
+@pytest.mark.slow
 def test_long_line_loses_the_middle_of_its_longest_values(filler, options):
     made = record(f"head{filler * 400_000}tail", many=list(range(200_000)), short="y" * 500, truncated="mine")
     line = JsonFormatter(**options).format(made)

@@ -196,6 +196,7 @@ def test_read_only_folder_gives_one_diagnostic_and_writing_resumes():
     ids=["deleted", "folder deleted", "moved", "folder moved", "rotated", "truncated"],
 )
 @pytest.mark.parametrize("goes_on", [True, False], ids=["logs on", "ends"])
+@pytest.mark.slow
 def test_file_that_is_taken_away_is_made_again_and_the_job_reads_ok(upset, kept, goes_on):
     later = f"log.info('at once'), time.sleep(0.7), log.info('later'); assert 'later' in open({FILE!r}).read()"
     code = f"import shutil, time; log.info('before'), {upset}"
