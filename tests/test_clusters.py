@@ -150,7 +150,8 @@ def test_stacks_are_collected_from_both_nodes_and_shown_anywhere():
     # Both nodes are this machine, so each task gives itself its node's host name.
     on_its_node = ["unshare", "--uts", "sh", "-c", 'hostname $SLURMD_NODENAME; exec "$@"', "sh", *jobs.RANKFILTER]
     command = shlex.join([*SRUN, "--ntasks-per-node=2", *on_its_node, "run", "--stdio", "--", sys.executable, program])
-    number = jobs.run("sbatch", "--parsable", "--nodes=2", "--ntasks=4", "--wrap", command, env=SLURM).stdout.strip()
+    submit = ["sbatch", "--parsable", "--nodes=2", "--ntasks-per-node=2"]
+    number = jobs.run(*submit, "--wrap", command, env=SLURM).stdout.strip()
     try:
         wait_for(lambda: sum("printed" in path.read_text() for path in Path().glob("logs/*.jsonl")) == 4)
         overlap = ["srun", "--overlap", f"--jobid={number}", "--nodes=2", "--ntasks=2", "--ntasks-per-node=1"]

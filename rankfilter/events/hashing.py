@@ -67,11 +67,16 @@ def _shard_of(tensor: Any, name: str) -> Any:
 
 
 def _refuse_if_emptied_by_deepspeed(tensors: list[tuple[tuple[str, ...], Any]], state: Any) -> None:
-    """Under ZeRO-3, every weight in a state dict is empty. A few empty tensors are ordinary, as under FSDP."""
+    """Under ZeRO-3, the large weights in a state dict are empty.
+
+    Other empty tensors are ordinary: a parameter outside this rank's shard under FSDP, or one that only marks a device.
+    """
     if "deepspeed" in sys.modules and isinstance(state, Mapping):
-        weights = [tensor for path, tensor in tensors if "weight" in path[-1]] or [tensor for _, tensor in tensors]
-        if 2 * sum(tuple(tensor.shape) == (0,) for tensor in weights) > len(weights):
-            raise ValueError("checksum: the weights are empty, as under ZeRO-3; pass the module, not its state dict")
+        weights = [(path, tensor) for path, tensor in tensors if "weight" in path[-1]] or tensors
+        for path, tensor in weights:
+            if tuple(tensor.shape) == (0,) and type(tensor).__name__ == "Tensor":
+                name = ".".join(path)
+                raise ValueError(f"checksum: {name} is empty, as under ZeRO-3; pass the module, not its state dict")
 
 
 def _pieces(tensor: Any) -> Iterator[Any]:

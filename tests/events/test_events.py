@@ -2,6 +2,7 @@ import datetime
 import enum
 import logging
 import math
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final, NamedTuple, NewType
@@ -172,3 +173,15 @@ def test_checksum_of_wrapped_sharded_and_optimizer_state_needs_no_collective():
         dist.destroy_process_group()
     """
     jobs.run(*jobs.forked(2, jobs.script(code)))
+
+
+@pytest.mark.torch
+def test_checksum_takes_ordinary_empty_tensors_though_deepspeed_is_imported(monkeypatch):
+    import torch
+
+    monkeypatch.setitem(sys.modules, "deepspeed", sys)
+    model = torch.nn.Linear(2, 2)
+    model.device_marker = torch.nn.Parameter(torch.empty(0))
+    assert events.checksum(model.state_dict()) == events.checksum(model)
+    model.weight = torch.nn.Parameter(torch.empty(0))  # As outside this rank's shard under FSDP.
+    assert events.checksum(dict(model.named_parameters())) == events.checksum(model)
