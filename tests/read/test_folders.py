@@ -107,7 +107,7 @@ def test_file_that_is_removed_while_it_is_read_costs_a_note():
     with opened(["logs"], ignore) as [source]:
         path.unlink()
         assert list(Reader(source, notes.append).batches(4096)) == []
-    assert notes == [f"{path}: could not read it to its end: No such file or directory"]
+    assert notes == [f"{path}: could not read it to its end: it has been removed or written anew"]
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
