@@ -7,7 +7,6 @@ examples:
 """
 
 import argparse
-import itertools
 import os
 import sys
 import time
@@ -64,14 +63,15 @@ def _gather(sources: list[Source], notes: output.Notes) -> dict[str, Any]:
     pictures, has_events = {launch: Picture(launch, verdicts[launch]) for launch in everything[-_PICTURES:]}, False
     series = Series()
     excerpt = Excerpt({(launch.number, rank.number) for launch, found in verdicts.items() for rank in found.culprits})
-    for event in itertools.chain.from_iterable(fold(sources, launches, False, None, notes)):
-        launch, records = event.launch, event.records
-        excerpt.add(event)
-        has_events |= records[0].logger == EVENTS_LOGGER
-        if launch in pictures:
-            pictures[launch].add(records)
-        if launch is everything[-1]:
-            series.add(records)
+    for events in fold(sources, launches, False, None, notes):
+        excerpt.add(events)
+        for event in events:
+            launch, records = event.launch, event.records
+            has_events |= records[0].logger == EVENTS_LOGGER
+            if launch in pictures:
+                pictures[launch].add(records)
+            if launch is everything[-1]:
+                series.add(records)
     timed = next(filter(is_profiled, reversed(everything)), None)
     measured = timings(sources, launches, timed, notes) if timed else Timings([], [], False)
     parts = (part for source in sources for part in source.with_its_parts())
@@ -93,10 +93,11 @@ def _gather(sources: list[Source], notes: output.Notes) -> dict[str, Any]:
             "ticks": picture and bands and picture.ticks(),
         }
 
-    entries, (charts, undrawn) = excerpt.entries(), charts_of(series)
+    entries, shortened = excerpt.entries()
+    charts, undrawn = charts_of(series)
     omitted = [
         (f"Of {excerpt.count:,} events, left out of the log and its search", excerpt.count - len(entries), "merge"),
-        ("Long texts whose middle is left out", excerpt.cut, "merge"),
+        ("Long texts whose middle is left out", shortened, "merge"),
         ("Earlier launches left out", len(everything) - _LAUNCHES, "why"),
         ("Numeric fields that aren't drawn", undrawn, "merge --json"),
         ("Rows of collectives left out", len(measured.ops) - _ROWS, "comms --json"),

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from rankfilter.cli.page import excerpt
+from rankfilter.read.merge import fold
 
 import jobs
 from logs import Rank, command
@@ -106,6 +107,17 @@ def test_long_log_keeps_its_ends_and_errors_and_says_what_it_left_out(browser):
 
 def page_of(path="logs"):
     return command("report", path, "-o", "-")[0]
+
+
+def test_log_that_is_read_in_many_batches_keeps_its_whole_end_and_its_errors(monkeypatch):
+    monkeypatch.setattr(fold, "WINDOW", 200)
+    monkeypatch.setattr(excerpt, "_LAST_EVENTS", 100)
+    lines = [f"[rank0]: line {number} {'x' * 1000}" for number in range(3000)]
+    lines[1500] = "[rank0]: ERROR:job:line 1500 failed"
+    Path("job.log").write_text("\n".join(lines))
+    kept = {int(number) for number in re.findall(r"line (\d+) ", page_of("job.log"))}
+    assert kept >= {*range(600), 1500, *range(2900, 3000)}
+    assert not kept & {1499, 1501}
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from rankfilter.read.record import level_number
 from rankfilter.read.why.from_records import is_echo
 
 _LONGEST = 6_000  # Characters of one event.
+_LAST_EVENTS = 15_000
 
 _rank = attrgetter("origin.rank")
 
@@ -22,13 +23,13 @@ class _Ends:
     """Keeps the first and the last entries, so many bytes of each."""
 
     def __init__(self, first: int, last: int) -> None:
-        self._first_room, self._last_room = first, last
+        self.first_room, self._last_room = first, last
         self.first: list[tuple[int, bytes]] = []
         self.last: collections.deque[tuple[int, bytes]] = collections.deque()
 
     def add(self, number: int, entry: bytes) -> None:
-        if self._first_room > 0:
-            self._first_room -= len(entry)
+        if self.first_room > 0:
+            self.first_room -= len(entry)
             self.first.append((number, entry))
             return
         self._last_room -= len(entry)
@@ -40,30 +41,52 @@ class _Ends:
 class Excerpt:
     def __init__(self, culprits: set[tuple[int, int | None]]) -> None:
         """`culprits` are pairs of a launch's number and a rank."""
-        self.count = self.cut = 0
+        self.count = 0
         self._culprits = culprits
+        self._shortened: set[int] = set()
         # Each kind has room of its own, so that no flood of another crowds it out.
         self._all, self._warnings = _Ends(700_000, 1_500_000), _Ends(300_000, 300_000)
         self._errors, self._of_culprits = _Ends(500_000, 500_000), _Ends(100_000, 300_000)
+        self._waiting: list[tuple[int, Event]] = []
 
-    def add(self, event: Event) -> None:
-        time, launch, records = event.time, event.launch, event.records
-        first, (ranks, text) = records[0], summary(event)
-        level, role = level_number(first.level), "" if first.origin.role == "default" else first.origin.role or ""
-        self.cut += len(text) > _LONGEST
-        names = [as_text(shortened(name, 100)) for name in (time, role, first.level, first.logger)]
-        values = [self.count, launch.number, level, ranks, *names, as_text(shortened(text, _LONGEST))]
-        values.append(int(level >= logging.ERROR and first.origin.rank is not None and is_echo(first)))
-        entry = orjson.dumps(values).replace(b"<", b"\\u003c")  # Nothing in it can then end the script element.
-        self._all.add(self.count, entry)
-        if level >= logging.WARNING:
-            (self._errors if level >= logging.ERROR else self._warnings).add(self.count, entry)
-        if self._culprits and not self._culprits.isdisjoint(zip(repeat(launch.number), map(_rank, records))):
-            self._of_culprits.add(self.count, entry)
-        self.count += 1
+    def add(self, events: list[Event]) -> None:
+        """A batch waits for the next one, which may push its events out before we spend time on their texts."""
+        earlier, self._waiting = self._waiting, list(enumerate(events, self.count))
+        self.count += len(events)
+        for number, event in earlier:
+            self._add(number, event, is_near_the_end=self.count - number <= _LAST_EVENTS)
 
-    def entries(self) -> list[str]:
-        """Each as JSON: number, launch, level's number, ranks, time, role, level, logger, text, 1 if a victim's."""
+    def entries(self) -> tuple[list[str], int]:
+        """The entries, and how many of them are shortened.
+
+        Each is JSON: number, launch, level's number, ranks, time, role, level, logger, text, 1 if a victim's.
+        """
+        self.add([])
         kinds = (self._all, self._warnings, self._errors, self._of_culprits)
         kept = {number: entry for ends in kinds for number, entry in (*ends.first, *ends.last)}
-        return [kept[number].decode() for number in sorted(kept)]
+        return [kept[number].decode() for number in sorted(kept)], len(self._shortened.intersection(kept))
+
+    def _add(self, number: int, event: Event, is_near_the_end: bool) -> None:
+        kinds = []
+        if is_near_the_end or self._all.first_room > 0:
+            kinds.append(self._all)
+        if (level := level_number(event.records[0].level)) >= logging.WARNING:
+            kinds.append(self._errors if level >= logging.ERROR else self._warnings)
+        writers = zip(repeat(event.launch.number), map(_rank, event.records))
+        if self._culprits and not self._culprits.isdisjoint(writers):
+            kinds.append(self._of_culprits)
+        if kinds:
+            entry = self._entry(number, event, level)
+            for ends in kinds:
+                ends.add(number, entry)
+
+    def _entry(self, number: int, event: Event, level: int) -> bytes:
+        first, (ranks, text) = event.records[0], summary(event)
+        role = "" if first.origin.role == "default" else first.origin.role or ""
+        if len(text) > _LONGEST:
+            self._shortened.add(number)
+        names = [as_text(shortened(name, 100)) for name in (event.time, role, first.level, first.logger)]
+        is_a_victims = level >= logging.ERROR and first.origin.rank is not None and is_echo(first)
+        values = [number, event.launch.number, level, ranks, *names, as_text(shortened(text, _LONGEST))]
+        # Nothing in it may end the script element.
+        return orjson.dumps([*values, int(is_a_victims)]).replace(b"<", b"\\u003c")

@@ -59,8 +59,9 @@ class Picture:
         if self.role not in (None, records[0].origin.role):
             return
         first, last = min(map(_time, records)), max(map(_time, records))
-        if first and self._bin(first) == self._bin(last):
-            self._ranks_in_bins[self._bin(first)].update(map(_rank, records))
+        place = self._bin(first)
+        if first and (first == last or place == self._bin(last)):
+            self._ranks_in_bins[place].update(map(_rank, records))
         else:
             for record in filter(_time, records):
                 self._ranks_in_bins[self._bin(record.time)].add(record.origin.rank)

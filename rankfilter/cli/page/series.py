@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from operator import attrgetter, sub
 from typing import Any, NamedTuple
 
+from rankfilter.read.merge.numbers import cut_out
 from rankfilter.read.record import STEP_FIELDS, Record, seconds
 from rankfilter.read.why.progress import step_in_fields, step_of
 from rankfilter.read.why.values import NAMED_NUMBER, NOT_FINITE_TEXTS, values_of
@@ -38,22 +39,20 @@ class Series:
         """The records of one event."""
         if (step := step_of(records[0])) is None or None in (ranks := list(map(_rank, records))):
             return
-        columns = _columns(records)
-        steps = next((columns[name] for name in STEP_FIELDS if name in columns), None)
-        if steps is None or step_in_fields(records[0]) is None:
-            steps = list(map(step_of, records))
-        if steps.count(steps[0]) < len(steps):
+        in_fields, in_text = _columns(records), _columns_in_text(records)
+        with_step = in_text if step_in_fields(records[0]) is None else in_fields
+        steps = next((own for name, own in with_step.items() if name in STEP_FIELDS and str(own[0]) == str(step)), None)
+        if len(set(map(str, steps or map(step_of, records)))) > 1:
             for record in records:
                 self.add([record])
             return
         role = records[0].origin.role or "default"
         times = self._step_times(role, step, ranks, records)
         if self._keeps(step):
-            numeric = {
-                name: own for name, own in (columns or {}).items() if name not in _COUNTERS and _is_number(own[0])
-            }
-            for name, values in {**_columns_in_text(records), **numeric}.items():
-                self._add_values((role, name), step, ranks, values)
+            numeric = {name: own for name, own in in_fields.items() if _is_number(own[0])}
+            for name, values in {**in_text, **numeric}.items():
+                if name.lower() not in _COUNTERS:
+                    self._add_values((role, name), step, ranks, values)
             self._add_values((role, STEP_TIME), step, *times)
 
     def _step_times(
@@ -121,6 +120,8 @@ def _columns(records: Sequence[Record]) -> dict[str, Sequence[Any]]:
 
 def _columns_in_text(records: Sequence[Record]) -> dict[str, Sequence[Any]]:
     """The same for named numbers in the texts, which differ in nothing else."""
-    names = {name for name in values_of(records[0]._replace(fields=())) if name.lower() not in _COUNTERS}
-    pairs = (NAMED_NUMBER.findall(text, 0, 1000) for text in map(_message, records)) if names else ()
-    return {own[0][0]: [value for _, value in own] for own in zip(*pairs, strict=False) if own[0][0] in names}
+    texts = list(map(_message, records))
+    names = [match[1] for match in NAMED_NUMBER.finditer(texts[0], 0, 1000)]
+    wanted = {*values_of(records[0]._replace(fields=())), *STEP_FIELDS}
+    columns = cut_out(texts, lambda text: [match.span(2) for match in NAMED_NUMBER.finditer(text, 0, 1000)])
+    return {name: column for name, column in zip(names, columns, strict=False) if name in wanted}

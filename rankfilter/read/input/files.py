@@ -24,6 +24,7 @@ from rankfilter.schema import STACKS_SUFFIX
 
 MAX_LINE_BYTES = 64_000_000
 _CHUNK = 1 << 20
+_AT_ONE_OPENING = 1 << 14  # Bytes. Opening a file is slow, above all on a shared disk.
 _MARK = 256  # Bytes that tell one log from another.
 # By a file's first bytes.
 _COMPRESSIONS: dict[bytes, tuple[str, Callable[[str], Any]]] = {
@@ -73,18 +74,19 @@ class Source:
         while position < self.size and not self.is_dump:
             try:
                 with self.open() as file:
-                    data, length = _next_block(file, position, size, self.size)
+                    blocks = list(_next_blocks(file, position, size, self.size))
             except OSError as error:
                 note(f"{self.name}: could not read it to its end: {error.strerror or error}")
                 return
-            if not length:
-                return
-            lines = data.count(b"\n") if data else 1
-            if data:
-                yield Block(data, line, lines, position + length)
-            else:
-                note(f"{self.name}: passed over a line of {length:,} bytes; the limit is 64 MB")
-            position, line = position + length, line + lines
+            for data, length in blocks:
+                if not length:
+                    return
+                lines = data.count(b"\n") if data else 1
+                if data:
+                    yield Block(data, line, lines, position + length)
+                else:
+                    note(f"{self.name}: passed over a line of {length:,} bytes; the limit is 64 MB")
+                position, line = position + length, line + lines
 
     def with_its_parts(self) -> "Iterator[Source]":
         """Each by itself, oldest first."""
@@ -120,6 +122,15 @@ def end_of_last_line(file: BinaryIO, start: int, size: int) -> int:
             return begin + cut
         end = begin
     return start
+
+
+def _next_blocks(file: BinaryIO, start: int, size: int, end: int) -> Iterator[tuple[bytes, int]]:
+    """One block, or several if they are small. A length of 0 means that the file has become shorter."""
+    position, length = start, 1
+    while length and position < end and position - start + size <= max(size, _AT_ONE_OPENING):
+        data, length = _next_block(file, position, size, end)
+        yield data, length
+        position += length
 
 
 def _next_block(file: BinaryIO, start: int, size: int, end: int) -> tuple[bytes, int]:

@@ -9,7 +9,7 @@ import collections
 import heapq
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, groupby, repeat
+from itertools import chain, groupby
 from operator import attrgetter
 from typing import NamedTuple, Protocol
 
@@ -18,7 +18,7 @@ from rankfilter.read.input.files import Note, Source
 from rankfilter.read.launches.launches import Launches
 from rankfilter.read.launches.process import Launch
 from rankfilter.read.merge.match import matched
-from rankfilter.read.merge.numbers import ZEROS, masked
+from rankfilter.read.merge.numbers import masked, shapes_of
 from rankfilter.read.parse.reader import Reader
 from rankfilter.read.record import Origin, Record
 from rankfilter.read.why.progress import step_of
@@ -127,7 +127,7 @@ class Window:
 
     def _masked(self, texts: list[str]) -> list[str]:
         """Few shapes recur among the texts, so the pattern for numbers seldom runs."""
-        shapes = list(map(bytes.translate, map(str.encode, texts), repeat(ZEROS)))
+        shapes = shapes_of(texts)
         masks = self._masks
         return [masks.get(shape) or self._mask(shape, text) for shape, text in zip(shapes, texts, strict=True)]
 

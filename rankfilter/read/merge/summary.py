@@ -2,13 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
 from rankfilter.identity.ranks import as_ranges
 from rankfilter.read.merge.fold import Event
-from rankfilter.read.merge.numbers import NUMBER, ZEROS, masked, spread
+from rankfilter.read.merge.numbers import NUMBER, cut_out, masked, shapes_of, spread
 from rankfilter.read.record import Record
 
 
@@ -102,7 +101,7 @@ def summary(event: Event) -> tuple[str, str]:
     who += [f"{len(unknown)} unknown" if len(unknown) > 1 else f"? {unknown[0]}".strip()] if unknown else []
     parts, below = [folded_message(records)], []
     for name, (values, holders) in _columns([record.fields for record in records], ranks).items():
-        texts = _as_texts(values)
+        texts = values if set(map(type, values)) == {float} and name not in _NEVER_NUMBERS else _as_texts(values)
         if name == "backlog" and isinstance(values[0], list):
             parts.append(f"backlog=<{len(values[0])} records>")
         elif name == "event_data" and max(map(len, texts)) > 200:
@@ -110,12 +109,14 @@ def summary(event: Event) -> tuple[str, str]:
         elif name in ("exc_info", "stack_info"):
             below += _traces(texts, holders)
         elif name == "exc_message":
-            below += [f"error text: {_folded(texts, holders)}"] * (len(set(texts)) > 1)
+            if len(set(texts)) > 1:
+                below.append(f"error text: {_folded(texts, holders)}")
         elif name != "exc_type" and (name, records[0].logger) not in _BOOKKEEPING:
-            parts.append(f"{name}={spread(list(zip(holders, texts, strict=True)))}")
+            parts.append(f"{name}={spread(holders, texts)}")
     return ",".join(who), "\n".join([" ".join(parts), *below])
 
 
+_NEVER_NUMBERS = ("event_data", "exc_info", "stack_info", "exc_message")
 _BOOKKEEPING = {
     (name, "rankfilter") for name in ("lifecycle", "format", "stacks_at", "stacks_file", "ray_job", "ray_driver")
 }
@@ -141,14 +142,12 @@ def _traces(texts: list[str], ranks: Sequence[int | None]) -> list[str]:
 
 
 def _differ_only_in_numbers(texts: list[str]) -> bool:
-    one_of_each_shape = dict(zip(map(bytes.translate, map(str.encode, texts), repeat(ZEROS)), texts, strict=True))
+    one_of_each_shape = dict(zip(shapes_of(texts), texts, strict=True))
     return len(set(map(masked, one_of_each_shape.values()))) == 1
 
 
 def _folded(texts: list[str], ranks: Sequence[int | None]) -> str:
     if texts.count(texts[0]) == len(texts) or not _differ_only_in_numbers(texts):
         return texts[0]
-    columns = zip(*map(NUMBER.findall, texts), strict=False)
-    return NUMBER.sub(
-        lambda match: spread(list(zip(ranks, next(columns, [match[0]] * len(ranks)), strict=True))), texts[0]
-    )
+    columns = iter(cut_out(texts, lambda text: [match.span() for match in NUMBER.finditer(text)]))
+    return NUMBER.sub(lambda match: spread(ranks, next(columns, [match[0]])), texts[0])
