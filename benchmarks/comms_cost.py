@@ -1,9 +1,12 @@
 """What the collectives profiler costs, beside the same job without it.
 
 torchrun --nproc-per-node 2 benchmarks/comms_cost.py [CALLS_FOR_MEMORY]
+
+It uses NCCL if there are GPUs, one for each rank, and otherwise gloo.
 """
 
 import contextlib
+import os
 import resource
 import statistics
 import sys
@@ -16,6 +19,8 @@ from torch import nn
 
 import rankfilter
 
+ON_GPU = torch.cuda.is_available()
+
 
 def measure(step, repeats, rounds, clock):
     """The time of a step without the profiler, and what that adds: medians over rounds that take turns."""
@@ -26,7 +31,10 @@ def measure(step, repeats, rounds, clock):
             start = clock()
             for _ in range(repeats):
                 step()
-            on and profiler.summary()  # Counting and writing are part of the cost.
+            if ON_GPU:
+                torch.cuda.synchronize()
+            if on:
+                profiler.summary()  # Counting and writing are part of the cost.
             times[on].append((clock() - start) / repeats)
     return statistics.median(times[False]), statistics.median(b - a for a, b in zip(*times.values(), strict=True))
 
@@ -43,7 +51,7 @@ def main(calls):
         "async all_reduce": lambda: dist.all_reduce(one, async_op=True).wait(),
     }.items():
         off, more = measure(step, 500, 30, time.process_time)
-        say(f"{title:<18}{off * 1e6:6.0f} us of CPU, and {more * 1e6:.0f} more (goal 120): {1 + more / off:.2f} times")
+        say(f"{title:<18}{off * 1e6:6.0f} us of CPU, and {more * 1e6:.0f} more: {1 + more / off:.2f} times")
 
     with rankfilter.comms.profile():
         for quarter in range(1, 5):
@@ -56,11 +64,14 @@ def main(calls):
     )
     batch = torch.ones(320, 512)
     off, more = measure(lambda: model(batch).sum().backward(), 2, 300, time.perf_counter)
-    say(f"{'DDP step':<18}{off * 1e3:6.1f} ms, and {more / off:.1%} more (goal 2%)")
+    say(f"{'DDP step':<18}{off * 1e3:6.1f} ms, and {more / off:.1%} more")
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
+    if ON_GPU:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        torch.set_default_device("cuda")
+    dist.init_process_group("nccl" if ON_GPU else "gloo")
     with tempfile.TemporaryDirectory() as folder:
         rankfilter.configure(log_dir=folder)
         main(int(sys.argv[1]) if sys.argv[1:] else 1_000_000)

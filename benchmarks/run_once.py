@@ -27,6 +27,6 @@ if __name__ == "__main__":
     ours = mean_ms(lambda: rankfilter.run_once(lambda: 1))
     peer = mean_ms(lambda: dist.broadcast_object_list([1]))
     if rankfilter.is_primary():
-        print(f"{dist.get_world_size()} ranks: run_once {ours:.2f} ms (goal 10 ms), ", end="")
+        print(f"{dist.get_world_size()} ranks: run_once {ours:.2f} ms, ", end="")
         print(f"broadcast_object_list {peer:.2f} ms, ratio {ours / peer:.1f}")
     dist.destroy_process_group()

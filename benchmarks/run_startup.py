@@ -35,7 +35,7 @@ def main(folder):
     print(f"{'python -c pass':<28}{bare:6.1f} ms")
     for title, flags in {"under run": [], "under run --config": ["--config", CONFIG]}.items():
         ours = best_start(environment_under(sys.executable, "-m", "rankfilter", "run", *flags, "--", env=env))
-        print(f"{title:<28}{ours:6.1f} ms  {ours / bare:4.1f} times, {ours - bare:.0f} ms more; goal 150 ms more")
+        print(f"{title:<28}{ours:6.1f} ms  {ours / bare:4.1f} times, {ours - bare:.0f} ms more")
 
 
 if __name__ == "__main__":
