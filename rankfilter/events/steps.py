@@ -48,6 +48,11 @@ class Reporter:
     last: int
     is_a_rank: bool  # It has no name of its own.
 
+    def has_left(self, step: int) -> bool:
+        """Whether it is past the step, or has exited. An engine may lag behind the StepEnds of its process."""
+        has_ended_a_later_step = self.replica.source != "engine" and self.writer.step > step
+        return self.last > step or has_ended_a_later_step or self.writer.ended == "exit"
+
 
 @dataclass
 class Period:
@@ -143,33 +148,35 @@ class Gathered:
         return step
 
     def _fill(self, step: Step, attempt: int, is_closed: bool, silence_counts: bool, is_due: bool) -> None:
+        """Sort the replicas into those with checksums, those that are awaited and those that are missing."""
         cells, reporters = self._outcomes.get(attempt, {}), self.period.reporters
         sources = {key[0] for key, reports in self._reports.items() if key[0] == "engine" or attempt in reports}
-        sources |= {"trainer"} if is_due else set()
+        if is_due:
+            sources.add("trainer")
         trainers = [one for one in reporters.values() if one.replica.source == "trainer"]
         # Cells are replicas if they have their names. A rank is no replica where a cell has several.
-        named = {str(one.replica.name) for one in trainers if not (one.is_a_rank and self._has_lists)}
-        by_cell, all_ok = not named.isdisjoint(cells), set(cells.values()) == {"ok"}
+        names = {str(one.replica.name) for one in trainers if not (one.is_a_rank and self._has_lists)}
+        cells_are_replicas, all_ok = not names.isdisjoint(cells), set(cells.values()) == {"ok"}
         for key, reporter in reporters.items():
-            replica, writer, reports = reporter.replica, reporter.writer, self._reports.get(key, {})
-            is_engine = replica.source == "engine"
-            has_left = (
-                max(reporter.last, -math.inf if is_engine else writer.step) > self.number or writer.ended == "exit"
-            )
-            is_ok = bool(cells) if is_engine else cells.get(str(replica.name)) == "ok" if by_cell else all_ok
+            replica, reports = reporter.replica, self._reports.get(key, {})
+            is_ok = _has_succeeded(replica, cells, cells_are_replicas)
             may_have_failed = cells and not is_ok and not (all_ok and reports)
             if replica.source not in sources or may_have_failed:
                 continue
+            has_left = reporter.has_left(self.number)
             if attempt in reports:
                 step.checksums[replica] = reports[attempt]
-            elif is_engine and reports and (has_left or is_closed or max(reports) > attempt):
+            elif replica.source == "engine" and reports and (has_left or is_closed or max(reports) > attempt):
                 step.checksums[replica] = reports[max(reports)]  # An engine need not know of attempts.
             elif reporter.first <= self.number and not (has_left or is_closed):
                 step.awaited.append(replica)
             elif reporter.first < self.number and is_ok and (has_left or silence_counts):
                 step.missing.append(replica)
         step.checksums.update({replica: hashes for replica, its, hashes in self._rivals if its == attempt})
-        unheard = {cell for cell in cells if cell not in named and cells[cell] == "ok"} if by_cell else set()
+        if not cells_are_replicas:
+            return
+        # Some cells may have succeeded although no replica of their name has reported since the last restart.
+        unheard = {cell for cell, outcome in cells.items() if outcome == "ok" and cell not in names}
         gone = [replica for replica in self.period.earlier if str(replica.name) in unheard and "trainer" in sources]
         if is_closed:
             step.missing.extend(gone if silence_counts else ())
@@ -188,3 +195,12 @@ class Gathered:
             if outcomes == {"ok", "error"} and is_settled and attempt == max(self._outcomes):
                 return attempt
         return None
+
+
+def _has_succeeded(replica: Replica, cells: dict[str, str], cells_are_replicas: bool) -> bool:
+    """Whether the outcomes of an attempt, by cell, show that this replica ended it well."""
+    if replica.source == "engine":
+        return bool(cells)
+    if cells_are_replicas:
+        return cells.get(str(replica.name)) == "ok"
+    return set(cells.values()) == {"ok"}

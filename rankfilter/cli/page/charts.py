@@ -43,6 +43,23 @@ class Chart:
     scale: tuple[str, str]  # The bottom and the top.
 
 
+class _Axes(NamedTuple):
+    """Turns steps and values into places in a chart."""
+
+    first: int
+    last: int
+    bottom: float
+    top: float
+
+    def x(self, step: int) -> int:
+        return round((step - self.first) / (self.last - self.first) * WIDTH)
+
+    def y(self, value: float) -> str:
+        span = self.top / 2 - self.bottom / 2  # The difference of halves can't overflow.
+        share = (self.top / 2 - value / 2) / span if span > 0 else 0.5
+        return f"{HEIGHT * share:.1f}"
+
+
 def charts_of(series: Series) -> tuple[list[Chart], int]:
     """The charts, and how many fields are left out."""
     several = {key: by_step for key, by_step in series.fields.items() if len(by_step) > 1}
@@ -95,42 +112,57 @@ def _chart(title: str, by_step: dict[int, Values], is_time: bool) -> Chart:
     ranks = len(set(by_step[min(by_step)].ranks))
     points = _without_chance_outliers([_point(step, by_step[step], is_time) for step in sorted(by_step)], ranks)
     finite = [point for point in points if math.isfinite(point.middle)]
-    odd: dict[int, list[tuple[int, float]]] = {}
-    for point in finite:
-        for rank, value in point.outside.items():
-            odd.setdefault(rank, []).append((point.step, value))
-    shown = sorted(odd, key=lambda rank: -len(odd[rank]))[:_NAMED_RANKS]
-    heights = [*(own for p in finite for own in (p.low, p.high)), *(value for r in shown for _, value in odd[r])]
-    bottom, top = 0.0 if is_time else min(heights, default=0.0), max(heights, default=1.0)
-    first, last = points[0].step, points[-1].step
+    broken = [point for point in points if point.not_finite]
+    outliers = _outliers_by_rank(finite)
+    shown = dict(list(outliers.items())[:_NAMED_RANKS])
 
-    def x(step: int) -> int:
-        return round((step - first) / (last - first) * WIDTH)
+    heights = [height for point in finite for height in (point.low, point.high)]
+    heights += [value for values in shown.values() for value in values.values()]
+    bottom = 0.0 if is_time else min(heights, default=0.0)
+    axes = _Axes(points[0].step, points[-1].step, bottom, max(heights, default=1.0))
 
-    def y(value: float) -> str:
-        return f"{HEIGHT * ((top / 2 - value / 2) / (top / 2 - bottom / 2) if top / 2 > bottom / 2 else 0.5):.1f}"
-
-    columns = [(place, list(own)) for place, own in itertools.groupby(finite, lambda point: x(point.step))]
-    lows = [f"{place} {y(min(point.low for point in own))}" for place, own in columns]
-    highs = [f"{place} {y(max(point.high for point in own))}" for place, own in reversed(columns)]
-    middles = [f"{place} {y(statistics.median_low(point.middle for point in own))}" for place, own in columns]
-    dots = {rank: {x(step): y(value) for step, value in odd[rank]} for rank in shown}
-    bad = [point for point in points if point.not_finite]
-    captions = [f"not finite from step {bad[0].step}, first on {named(bad[0].not_finite)[:60]}"] if bad else []
-    captions += [f"{len(odd) - len(shown):,} more ranks leave the band"] if len(odd) > len(shown) else []
+    captions = []
+    if broken:
+        captions.append(f"not finite from step {broken[0].step}, first on {named(broken[0].not_finite)[:60]}")
+    if len(outliers) > len(shown):
+        captions.append(f"{len(outliers) - len(shown):,} more ranks leave the band")
+    band, median = _band_and_median(finite, axes) if finite else ("", "")
     return Chart(
         title=title,
-        band=f"M{' '.join([*lows, *highs])}z" if columns else "",
-        median=f"M{' '.join([*middles, middles[-1]])}" if columns else "",
-        ranks=[
-            (f"rank {rank}", "".join(f"M{place} {height}h0" for place, height in own.items()))
-            for rank, own in dots.items()
-        ],
-        not_finite="".join(f"M{place} 0v{HEIGHT}" for place in sorted({x(point.step) for point in bad})),
+        band=band,
+        median=median,
+        ranks=[(f"rank {rank}", _dots(values, axes)) for rank, values in shown.items()],
+        not_finite="".join(f"M{x} 0v{HEIGHT}" for x in sorted({axes.x(point.step) for point in broken})),
         captions=captions,
-        steps=(first, last),
-        scale=(f"{bottom:.4g}", f"{top:.4g}") if finite else ("", ""),
+        steps=(axes.first, axes.last),
+        scale=(f"{axes.bottom:.4g}", f"{axes.top:.4g}") if finite else ("", ""),
     )
+
+
+def _outliers_by_rank(points: list[_Point]) -> dict[int, dict[int, float]]:
+    """By rank and step, the values outside the band. The rank with the most comes first."""
+    found: dict[int, dict[int, float]] = {}
+    for point in points:
+        for rank, value in point.outside.items():
+            found.setdefault(rank, {})[point.step] = value
+    return {rank: found[rank] for rank in sorted(found, key=lambda rank: -len(found[rank]))}
+
+
+def _band_and_median(points: list[_Point], axes: _Axes) -> tuple[str, str]:
+    """Steps that fall into the same column of the chart are drawn as one."""
+    lows, highs, middles = [], [], []
+    for x, group in itertools.groupby(points, lambda point: axes.x(point.step)):
+        column = list(group)
+        lows.append(f"{x} {axes.y(min(point.low for point in column))}")
+        highs.append(f"{x} {axes.y(max(point.high for point in column))}")
+        middles.append(f"{x} {axes.y(statistics.median_low(point.middle for point in column))}")
+    # The last point is repeated, so that a single one still shows.
+    return f"M{' '.join([*lows, *reversed(highs)])}z", f"M{' '.join([*middles, middles[-1]])}"
+
+
+def _dots(by_step: dict[int, float], axes: _Axes) -> str:
+    one_for_each_column = {axes.x(step): axes.y(value) for step, value in by_step.items()}
+    return "".join(f"M{x} {y}h0" for x, y in one_for_each_column.items())
 
 
 def _without_chance_outliers(points: list[_Point], ranks: int) -> list[_Point]:
