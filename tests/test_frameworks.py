@@ -98,7 +98,7 @@ def test_spawned_rank_has_a_file_though_it_logs_nothing_and_its_crash_is_a_recor
     assert jobs.read("logs/default-1.jsonl", notes=True)[-1]["cause"] == "AssertionError: broken"
 
 
-def test_log_errors_beats_the_echo_of_a_slow_clean_up():
+def test_log_errors_beats_the_secondary_errors_of_a_slow_clean_up():
     code = """
         import time, rankfilter, torch, torch.distributed as dist
         dist.init_process_group("gloo")

@@ -97,16 +97,16 @@ def _patches(path: str | None) -> list[str]:
 def _render(report: dict[str, Any]) -> str:
     shown = {
         True: "shown: all its records reach the console",
-        False: "quiet: it says its errors, and what the filter's levels allow",
+        False: "quiet: only its errors, and what the filter's levels allow, reach the console",
         None: "unknown",
     }
     sections = {
         "identity": [f"{name:<11}{_text(value)}" for name, value in report["identity"].items()],
         "from these variables": [f"{name}={_text(value)}" for name, value in report["variables"].items()],
-        "disbelieved": [f"{d['variable']}={_text(d['value'])}: {d['why']}" for d in report["disbelieved"]],
+        "ignored variables": [f"{d['variable']}={_text(d['value'])}: {d['why']}" for d in report["disbelieved"]],
         "this process is": [shown[report["shown"]]],
         "configure and run patch": report["patches"],
-        "traps": [_text(trap) for trap in report["traps"]] or (["none"] if report["config"] else []),
+        "problems in the config": [_text(trap) for trap in report["traps"]] or (["none"] if report["config"] else []),
     }
     return "\n".join(f"{title}\n  " + "\n  ".join(lines) for title, lines in sections.items() if lines)
 

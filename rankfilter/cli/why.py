@@ -56,7 +56,7 @@ def main(args: argparse.Namespace) -> int:
 def report_of(job: Job, verdict: Verdict) -> dict[str, Any]:
     first, error = next(iter(verdict.culprits), None), verdict.error
     stack = first.state.stack.text if first and first.state.stack else None
-    is_echo = error and error.is_echo  # Then the culprit's stack says more than the victim's traceback.
+    is_secondary = error and error.is_secondary  # Then the culprit's stack says more than the victim's traceback.
     action, advice = advice_of(job, verdict)
     proofs = [proof for finding in verdict.findings for proof in finding.proof]
     proofs += [error.proof] if error else []
@@ -79,7 +79,7 @@ def report_of(job: Job, verdict: Verdict) -> dict[str, Any]:
         "victims": numbers_of(verdict.victims),
         "error": error and error.text,
         "world_size": job.size,
-        "traceback": (stack if is_echo and first else (error and error.trace) or stack) or None,
+        "traceback": (stack if is_secondary and first else (error and error.trace) or stack) or None,
         "last_lines": [_last_line(r.time, r.level, r.message) for r in first.state.lines] if first else [],
         "nodes": _nodes(verdict.culprits),
         "silent": _nodes(verdict.silent),

@@ -95,7 +95,7 @@ def _checked(name: str, value: Any) -> int | str | None:
 
 
 def detect(env: Variables) -> Place:
-    """Work the identity out afresh. Afterwards `env` tells what was read and what was disbelieved."""
+    """Work the identity out afresh. Afterwards `env` tells what was read and what was ignored."""
     found = _resolve(Variables({}) if programs.is_launcher() else env)
     role_name = env.text("RANKFILTER_ROLE") or _configured_role or env.text("ROLE_NAME")
     if launchers.is_ray_actor(env):  # Each group of actors counts from 0, so a rank needs a role to be unique.

@@ -56,7 +56,7 @@ def write_line(stream: Any, line: str, patience: float | None = None) -> None:
                     write_line(*_postponed.popleft())
 
 
-def is_echo(message: str) -> bool:
+def is_our_own_output(message: str) -> bool:
     """Whether this is the line being written, come back from a ``sys.stderr`` that logs what it is given."""
     global _logs_its_input
     now = writing

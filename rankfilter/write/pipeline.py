@@ -16,7 +16,7 @@ from rankfilter.write.stamps import STAMP, is_own, stamp_of
 @as_logging_frame
 def handle(logger: logging.Logger, record: logging.LogRecord, rank_filter: routing.RootFilter) -> None:
     """Take a record that the program logged to its handlers."""
-    if streams.writing and streams.is_echo(message_of(record)):
+    if streams.writing and streams.is_our_own_output(message_of(record)):
         return
     stamp = stamp_of(record)
     kept = rank_filter.filter(record)

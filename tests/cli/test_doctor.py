@@ -52,7 +52,7 @@ def test_text_report_says_the_same_and_keeps_values_as_text():
         "RANK=5: RANK is not below WORLD_SIZE",
         "shown: ",
         "'a\\x1b[2J'",
-        "traps\n  none",
+        "problems in the config\n  none",
     ):
         assert part in text
 
@@ -100,7 +100,7 @@ TRAPS = [
 
 
 @pytest.mark.parametrize(("text", "trap"), TRAPS, ids=[trap for _, trap in TRAPS])
-def test_each_trap_is_named_with_its_mend(doctor, text, trap):
+def test_each_trap_is_named_with_its_fix(doctor, text, trap):
     [found] = doctor(text, status=1)["traps"]
     assert re.match(trap, found)
 

@@ -137,7 +137,7 @@ CASES = {
         failed(1, -9) + "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0.\n",
         ("vanished", [1], "host_memory"),
     ),
-    "a step that is cancelled after a task's crash is an echo": (
+    "a step that is cancelled after a task's crash is secondary": (
         "srun: error: n1: task 3: Segmentation fault\n"
         + TIME_LIMIT.replace("JOB 7", "STEP 7.0").replace(" DUE TO TIME LIMIT", "")
         + "srun: error: n1: tasks 0-2: Killed\n",
@@ -148,7 +148,7 @@ CASES = {
         "srun: error: n2: task 1: Exited with exit code 1\n",
         ("vanished", [5], "crash"),
     ),
-    "the rank that torchrun names may only have had the echo": (
+    "the rank that torchrun names may only have had the secondary error": (
         traceback("KeyError: 1") + traceback(CLOSED) + failed(1),
         ("error", [], "program"),
     ),

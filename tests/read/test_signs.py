@@ -56,13 +56,13 @@ def test_cause(sign):
 
 
 @those(Meaning.TIMED_OUT, Meaning.LOST_PEER, Meaning.SIGNALLED)
-def test_echo_makes_a_victim_though_it_comes_first(sign):
+def test_secondary_error_makes_a_victim_though_it_comes_first(sign):
     cause = '[rank0]: Traceback (most recent call last):\n[rank0]:   File "a.py", line 1\n[rank0]: KeyError: 1\n'
     [launch] = why(raised(sign) + cause)
     assert (launch["culprits"], launch["victims"]) == ([0], [1])
 
 
-@those(Meaning.STOP, Meaning.STOP_OR_ECHO)
+@those(Meaning.STOP, Meaning.STOP_OR_CLEAN_UP)
 def test_stop(sign):
     [launch] = why(raised(sign) if sign.example == "KeyboardInterrupt" else sign.example + "\n")
     assert (launch["verdict"], launch["cause"], launch["culprits"]) == ("stopped", sign.cause.value, [])

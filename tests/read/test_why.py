@@ -14,7 +14,7 @@ TIMED_OUT = "DistBackendError: Watchdog caught collective operation timeout"
 
 
 @pytest.mark.parametrize("cause", ["OutOfMemoryError: CUDA", "ConnectionResetError: Connection reset by peer"])
-def test_cause_beats_echoes_though_its_clock_is_late(cause):
+def test_cause_beats_secondary_errors_though_its_clock_is_late(cause):
     for rank in range(4):
         Rank(rank, at=90 * (rank == 2)).crash(cause if rank == 2 else CLOSED)
     [launch] = launches()
@@ -120,7 +120,7 @@ def test_launchers_word_counts(report):
 
 
 @pytest.mark.parametrize("cause", ["DataLoader timed out after 5 seconds", "S3 read failed: Connection reset by peer"])
-def test_ranks_own_timeout_is_no_echo(cause):
+def test_ranks_own_timeout_is_not_secondary(cause):
     for rank in range(4):
         Rank(rank).crash(f"RuntimeError: {cause}" if rank == 2 else CLOSED)
     assert verdicts() == [("error", [2])]

@@ -194,7 +194,7 @@ FAULTS = [
 
 
 @pytest.mark.parametrize(("text", "complaint"), FAULTS, ids=[complaint for _, complaint in FAULTS])
-def test_fault_gets_one_message_with_file_key_and_mend_and_changes_nothing(text, complaint, log):
+def test_fault_gets_one_message_with_file_key_and_fix_and_changes_nothing(text, complaint, log):
     log.addHandler(own := logging.FileHandler("own.log", "w"))
     Path("c.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
     os.environ["RANK"] = "0"

@@ -11,7 +11,7 @@ from rankfilter.cli.output import as_text, shortened
 from rankfilter.read.merge.fold import Event
 from rankfilter.read.merge.summary import summary
 from rankfilter.read.record import level_number
-from rankfilter.read.why.from_records import is_echo
+from rankfilter.read.why.from_records import is_secondary
 
 _LONGEST = 6_000  # Characters of one event.
 _LAST_EVENTS = 15_000
@@ -86,7 +86,7 @@ class Excerpt:
         if len(text) > _LONGEST:
             self._shortened.add(number)
         names = [as_text(shortened(name, 100)) for name in (event.time, role, first.level, first.logger)]
-        is_a_victims = level >= logging.ERROR and first.origin.rank is not None and is_echo(first)
+        is_a_victims = level >= logging.ERROR and first.origin.rank is not None and is_secondary(first)
         values = [number, event.launch.number, level, ranks, *names, as_text(shortened(text, _LONGEST))]
         # Nothing in it may end the script element.
         return orjson.dumps([*values, int(is_a_victims)]).replace(b"<", b"\\u003c")

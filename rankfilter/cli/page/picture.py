@@ -14,7 +14,7 @@ from rankfilter.identity.ranks import as_ranges
 from rankfilter.read.comms.stragglers import Straggler
 from rankfilter.read.launches.process import Launch
 from rankfilter.read.record import Record, level_number, seconds
-from rankfilter.read.why.from_records import is_echo
+from rankfilter.read.why.from_records import is_secondary
 from rankfilter.read.why.verdict import Verdict, numbers_of
 
 BINS = 140
@@ -52,7 +52,7 @@ class Picture:
         self._end = max((seconds(process.last) for process in processes), default=0.0)
         self._ranks_in_bins: list[set[int | None]] = [set() for _ in range(BINS)]
         self._errors: dict[int, int] = {}  # By rank, a bit for each bin.
-        self._first_error: tuple[str, int] | None = None  # Its time and rank. An echo is none.
+        self._first_error: tuple[str, int] | None = None  # Its time and rank. A secondary error doesn't count.
 
     def add(self, records: Sequence[Record]) -> None:
         """The records of one event, which mostly fall into one bin."""
@@ -68,7 +68,7 @@ class Picture:
         for record in records if level_number(records[0].level) >= logging.ERROR else ():
             if record.time and (rank := record.origin.rank) is not None:
                 self._errors[rank] = self._errors.get(rank, 0) | 1 << self._bin(record.time)
-                if (not self._first_error or record.time < self._first_error[0]) and not is_echo(record):
+                if (not self._first_error or record.time < self._first_error[0]) and not is_secondary(record):
                     self._first_error = record.time, rank
 
     @functools.cached_property

@@ -20,22 +20,34 @@ def silent(job: Job) -> list[Rank]:
     return [
         rank
         for rank in (job.ranks if job.has_rank_files else ())
-        if not (rank.state.end or rank.raised or rank.echo or rank.was_told_to_end or rank.state.is_alive or rank.crash)
+        if not (
+            rank.state.end
+            or rank.raised
+            or rank.secondary_error
+            or rank.was_told_to_end
+            or rank.state.is_alive
+            or rank.crash
+        )
         and not rank.state.is_ray_worker
     ]
 
 
 def are_all(job: Job, count: int) -> bool:
     """Whether so many ranks that failed alike stand for all. A launcher ends the slower ones before they get there."""
-    echoes = any(rank.echo and rank.echo.meaning is not Meaning.SIGNALLED and not rank.raised for rank in job.ranks)
+    secondary_errors = any(
+        rank.secondary_error and rank.secondary_error.meaning is not Meaning.SIGNALLED and not rank.raised
+        for rank in job.ranks
+    )
     spared = any(r.state.end and not (r.errors or r.status or r.was_told_to_end) for r in job.ranks)
-    return count > max(1, job.least_size / 2) and not (echoes or spared)
+    return count > max(1, job.least_size / 2) and not (secondary_errors or spared)
 
 
-def is_a_failure(echo: Error, job: Job) -> bool:
+def is_a_failure(secondary_error: Error, job: Job) -> bool:
     """Healthy jobs also log lost connections, as their ranks leave."""
-    is_sure = echo.certainty > Certainty.LOGGED or (echo.meaning is Meaning.TIMED_OUT and echo.cause is Cause.TIMEOUT)
-    return is_sure or job.launcher_failed or not echo.record.origin.text
+    is_sure = secondary_error.certainty > Certainty.LOGGED or (
+        secondary_error.meaning is Meaning.TIMED_OUT and secondary_error.cause is Cause.TIMEOUT
+    )
+    return is_sure or job.launcher_failed or not secondary_error.record.origin.text
 
 
 def ranks_numbered(job: Job, numbers: Iterable[int]) -> list[Rank]:
@@ -46,7 +58,7 @@ def ranks_numbered(job: Job, numbers: Iterable[int]) -> list[Rank]:
 
 def telling_sign(rank: Rank) -> Sign | None:
     """That of a line among its last which names a cause."""
-    signs = [error.last.sign for error in rank.errors if error.last.sign and not error.last.is_echo]
+    signs = [error.last.sign for error in rank.errors if error.last.sign and not error.last.is_secondary]
     return next((sign for sign in reversed(signs) if sign.cause not in (Cause.CRASH, None)), None)
 
 
@@ -117,15 +129,17 @@ def killed_or_crashed(job: Job) -> Verdict | None:
 def _hard_signals(job: Job) -> set[int]:
     """The statuses that show a death of its own. An abort doesn't if it may be the watchdog's."""
     may_be_the_watchdog = aborted_by_watchdog(job) or any(rank.timed_out for rank in job.everyone)
-    has_unranked_echo = any(other.echo and other.echo.meaning is not Meaning.SIGNALLED for other in job.others)
-    return set(range(-64, 0)) - {*POLITE_ENDS, ABORTED if may_be_the_watchdog or has_unranked_echo else 0}
+    has_unranked_secondary_error = any(
+        other.secondary_error and other.secondary_error.meaning is not Meaning.SIGNALLED for other in job.others
+    )
+    return set(range(-64, 0)) - {*POLITE_ENDS, ABORTED if may_be_the_watchdog or has_unranked_secondary_error else 0}
 
 
 def _dead_ranks(job: Job) -> list[Rank]:
     hard_signals, waited = _hard_signals(job), set(aborted_by_watchdog(job))
     dead = []
     for rank in job.ranks:
-        if rank.echo or rank in waited or (rank.had_foreign_abort and ABORTED not in hard_signals):
+        if rank.secondary_error or rank in waited or (rank.had_foreign_abort and ABORTED not in hard_signals):
             continue
         if rank.crash or (rank.status in hard_signals and not rank.was_told_to_end):
             dead.append(rank)
@@ -137,7 +151,7 @@ def _dead_ranks(job: Job) -> list[Rank]:
 
 def _terminated_alone(job: Job) -> list[Rank]:
     """SIGTERM is a cause only if it hit one worker, and torchrun then ended the others."""
-    if job.stop or job.reports(Meaning.STOP_OR_ECHO) or not job.reports(Meaning.TOLD_TO_END):
+    if job.stop or job.reports(Meaning.STOP_OR_CLEAN_UP) or not job.reports(Meaning.TOLD_TO_END):
         return []
     # torchrun's line about the first worker that failed names it by its local rank alone.
     first = [r for r in job.ranks if r.exit and r.exit.worker.rank is None and r.exit.worker.local_rank is not None]
@@ -146,15 +160,17 @@ def _terminated_alone(job: Job) -> list[Rank]:
 
 def exited(job: Job) -> Verdict | None:
     """Ranks ended with a status of their own, and no traceback says why."""
-    culprits = [r for r in job.ranks if (r.status or 0) > 0 and not (r.echo or r.was_told_to_end)]
+    culprits = [r for r in job.ranks if (r.status or 0) > 0 and not (r.secondary_error or r.was_told_to_end)]
     unranked = [r for r in job.reports(Meaning.EXIT) if r.worker.rank is None and (r.status or 0) > 0]
     alone = [other for other in job.others if (other.status or 0) > 0 and not (job.ranks or job.launcher_failed)]
-    has_echoes = any(rank.echo and rank.echo.meaning is not Meaning.SIGNALLED for rank in job.everyone)
-    if any(other.echo and other.echo.trace for other in job.others):
+    has_secondary_errors = any(
+        rank.secondary_error and rank.secondary_error.meaning is not Meaning.SIGNALLED for rank in job.everyone
+    )
+    if any(other.secondary_error and other.secondary_error.trace for other in job.others):
         return None  # Those tracebacks without a rank are theirs.
     if culprits or alone:
         findings = exit_findings(culprits or alone)
-    elif unranked and not has_echoes and not job.has_rank_files:
+    elif unranked and not has_secondary_errors and not job.has_rank_files:
         findings = [finding(Reason.EXITED, proof=[unranked[0].proof], status=unranked[0].status)]
     else:
         return None
@@ -184,7 +200,7 @@ def _error_before(job: Job, exit: Report | None) -> Error | None:
         for writer in (job.others if exit and exit.worker.rank is not None else job.everyone)
         for error in writer.errors
         if exit
-        and not error.last.is_echo
+        and not error.last.is_secondary
         and error.last.record.file == exit.record.file
         and 0 < exit.record.line - error.last.record.line < _NEAR
     ]
@@ -193,11 +209,11 @@ def _error_before(job: Job, exit: Report | None) -> Error | None:
 
 def left_the_others(job: Job) -> Verdict | None:
     """Some ranks were merely hit, and the culprit is among the rest."""
-    hit = [r for r in job.ranks if r.echo or r.was_ended_by_others]
+    hit = [r for r in job.ranks if r.secondary_error or r.was_ended_by_others]
     hit += aborted_by_watchdog(job)
     if not (hit or job.launcher_failed):
         return None
-    if missed := [rank for rank in job.ranks if rank.state.missed and not (rank.echo or rank.state.end)]:
+    if missed := [rank for rank in job.ranks if rank.state.missed and not (rank.secondary_error or rank.state.end)]:
         return Verdict(
             "vanished",
             [finding(Reason.MISSED, missed, [r.state.missed.proof for r in missed if r.state.missed])],
@@ -205,7 +221,7 @@ def left_the_others(job: Job) -> Verdict | None:
         )
     if (gone := silent(job)) and len(gone) < len(job.ranks):
         return Verdict("vanished", [finding(Reason.SILENT if gone[0].state.start else Reason.NEVER_WROTE, gone)], gone)
-    rest = [rank for rank in job.ranks if not (rank.echo or rank.collective or rank.was_raising)]
+    rest = [rank for rank in job.ranks if not (rank.secondary_error or rank.collective or rank.was_raising)]
     left = [rank for rank in rest if rank.state.end and not rank.got_sigterm]
     if left and len(left) < len(job.ranks):
         return Verdict("error", [finding(Reason.EXITED_EARLY, left)], left, cause=Cause.PROGRAM)

@@ -1,4 +1,4 @@
-"""Judges one exception or one line by the signs: is it a cause or an echo, and did it end its process?"""
+"""Judges one exception or one line by the signs: is it a cause or a secondary error, and did it end its process?"""
 
 import re
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from rankfilter.read.why.frames import frames_in
 from rankfilter.read.why.sign import ERRORS, Cause, Meaning, Sign
 from rankfilter.read.why.signs import SIGNS, signs_in
 
-_STOPS = (Meaning.STOP, Meaning.STOP_OR_ECHO)
+_STOPS = (Meaning.STOP, Meaning.STOP_OR_CLEAN_UP)
 _SIGNS = [sign for sign in SIGNS if sign.meaning in (*ERRORS, *_STOPS)]
 _CHAIN = re.compile(rf"^ *(?:{'|'.join(CHAINED)}).*$", re.MULTILINE)
 _TOP_LEVEL = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap")
@@ -90,7 +90,7 @@ def _telling(chain: list[_Judged]) -> _Judged:
         return signalled[0]
     if causes := [link for link in chain if link.sign and link.meaning is Meaning.CAUSE]:
         return min(reversed(causes), key=lambda link: _SIGNS.index(link.sign or _SIGNS[0]))
-    if first.sign:  # What went wrong in handling an echo is no cause either.
+    if first.sign:  # What went wrong in handling a secondary error is no cause either.
         return last if last.sign else first
     # A rank that raised may then fail in the barrier of its own clean-up.
     return first if last.sign and not first.text.startswith(_ENDS_A_LOOP) else last

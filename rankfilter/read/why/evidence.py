@@ -9,7 +9,7 @@ from rankfilter.read.parse.text import UNCAUGHT
 from rankfilter.read.parse.tracebacks import exception_in
 from rankfilter.read.record import Record
 from rankfilter.read.why.frames import Frame, frames_in
-from rankfilter.read.why.sign import ECHOES, Cause, Hint, Meaning, Sign
+from rankfilter.read.why.sign import SECONDARY_ERRORS, Cause, Hint, Meaning, Sign
 
 _PROOF_LENGTH = 400
 _WRAPS_ANOTHER = re.compile(r"Original Traceback|terminated with the following error|ray::\S+ \(pid=")
@@ -76,8 +76,8 @@ class Error:
     worker: Worker | None = None  # Whose error it is, if not the writer's own.
 
     @property
-    def is_echo(self) -> bool:
-        return self.meaning in ECHOES
+    def is_secondary(self) -> bool:
+        return self.meaning in SECONDARY_ERRORS
 
     @property
     def cause(self) -> Cause | None:

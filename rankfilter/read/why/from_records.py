@@ -59,10 +59,10 @@ def call_of(op: str, size: object) -> Call:
     return Call(op, str(size) if size is not None and op.lower() in _EQUAL_SIZES else None)
 
 
-def is_echo(record: Record) -> bool:
+def is_secondary(record: Record) -> bool:
     """Whether this error only follows from another rank's trouble."""
     errors = [evidence for evidence in RecordCollector().collect(record) if isinstance(evidence, Error)]
-    return record.logger == COMMS_LOGGER or not errors or errors[0].is_echo
+    return record.logger == COMMS_LOGGER or not errors or errors[0].is_secondary
 
 
 class RecordCollector:

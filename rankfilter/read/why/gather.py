@@ -126,11 +126,12 @@ class _Directory:
         self._lowest_speaker = min(ranks, default=0)
 
         has_agents = any(report.sign.has_agent for report in reports)
-        # A single task 0 may be a script that starts all ranks. And a rank that was killed can't have had an echo.
+        # A single task 0 may be a script that starts all ranks.
+        # And a rank that was killed can't have had a secondary error.
         may_be_a_script = tasks == {0} and world_size != 1 and not any(rank > 0 for rank in ranks)
         killed = {r.worker.task for r in reports if r.sign.meaning is Meaning.OUT_OF_MEMORY}
-        echoed = {rank for rank, state in ranks.items() if any(e.first.is_echo for e in state.errors.values())}
-        self._tasks_are_ranks = not (has_agents or may_be_a_script or killed & echoed)
+        victims = {rank for rank, state in ranks.items() if any(e.first.is_secondary for e in state.errors.values())}
+        self._tasks_are_ranks = not (has_agents or may_be_a_script or killed & victims)
 
     def rank_of(self, worker: Worker) -> int | None:
         if worker.task is not None:

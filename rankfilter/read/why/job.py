@@ -52,11 +52,11 @@ class Rank:
 
     @property
     def timed_out(self) -> bool:
-        return self.echo is not None and self.echo.meaning is Meaning.TIMED_OUT
+        return self.secondary_error is not None and self.secondary_error.meaning is Meaning.TIMED_OUT
 
     @property
     def lost_a_peer(self) -> bool:
-        return self.echo is not None and self.echo.meaning is Meaning.LOST_PEER
+        return self.secondary_error is not None and self.secondary_error.meaning is Meaning.LOST_PEER
 
     @property
     def got_sigterm(self) -> bool:
@@ -71,26 +71,28 @@ class Rank:
 
     @functools.cached_property
     def raised(self) -> Error | None:
-        """Its own exception, which is no echo. Of several, the surest and then the first."""
-        own = [e.first for e in self.errors if not e.first.is_echo and e.first.certainty > Certainty.LOGGED]
+        """Its own exception, which is not a secondary one. Of several, the surest and then the first."""
+        own = [e.first for e in self.errors if not e.first.is_secondary and e.first.certainty > Certainty.LOGGED]
         return max(own, key=lambda error: error.certainty, default=None)
 
     @functools.cached_property
-    def echo(self) -> Error | None:
+    def secondary_error(self) -> Error | None:
         """A timeout tells more than the lost connection that follows it."""
-        echoes = [error.first for error in self.errors if error.first.is_echo]
-        return max(echoes, key=lambda error: (error.meaning is Meaning.TIMED_OUT, bool(error.trace)), default=None)
+        secondary_errors = [error.first for error in self.errors if error.first.is_secondary]
+        return max(
+            secondary_errors, key=lambda error: (error.meaning is Meaning.TIMED_OUT, bool(error.trace)), default=None
+        )
 
     @functools.cached_property
     def last_error(self) -> Error | None:
         """An error of its own among its last words, even if it was only logged."""
-        own = [error.last for error in self.errors if not error.last.is_echo]
+        own = [error.last for error in self.errors if not error.last.is_secondary]
         return max(reversed(own), key=lambda error: (error.certainty, error.sign is not None), default=None)
 
     @functools.cached_property
     def frames(self) -> list[Frame]:
         """Where it was at the end, outermost first."""
-        error = self.raised or self.echo
+        error = self.raised or self.secondary_error
         traced = frames_in(error.trace.rpartition("Traceback (most")[2]) if error else []
         return traced or (self.state.stack.frames if self.state.stack else []) or self.answered_frames
 
@@ -138,7 +140,7 @@ class Rank:
     @property
     def proof(self) -> Proof | None:
         """The line that best shows how it ended."""
-        if error := self.raised or self.echo:
+        if error := self.raised or self.secondary_error:
             return error.proof
         if self.state.stack and self.state.stack.proof:
             return self.state.stack.proof

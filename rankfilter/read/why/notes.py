@@ -54,6 +54,6 @@ def _lone_warnings(job: Job, since: str) -> list[JobNote]:
 
 
 def _survived_errors(rank: Rank) -> dict[tuple[str, str], Record]:
-    records = (error.last.record for error in rank.state.errors.values() if not error.last.is_echo)
+    records = (error.last.record for error in rank.state.errors.values() if not error.last.is_secondary)
     survived = (record for record in records if any(comes_after(line, record) for line in rank.state.progress[-1:]))
     return {(record.logger, masked(record.message[:1000])): record for record in survived}

@@ -81,7 +81,7 @@ def _died(job: Job, named: list[Rank], of_driver: Error | None) -> Verdict | Non
         return verdict
     if not (of_driver and _DIED.search(of_driver.text)):
         return None
-    culprits = [rank for rank in named if not rank.echo]
+    culprits = [rank for rank in named if not rank.secondary_error]
     if not culprits and (verdict := _lost_by_peers(job)):
         return verdict
     cause = Cause.HOST_MEMORY if "low on memory" in of_driver.text or job.reports(Meaning.OUT_OF_MEMORY) else None
@@ -92,7 +92,7 @@ def _died(job: Job, named: list[Rank], of_driver: Error | None) -> Verdict | Non
 def _lost_by_peers(job: Job) -> Verdict | None:
     """The driver may first hear of a rank that only lost its connection to the one that died."""
     for role in job.roles:
-        rest = [rank for rank in role.ranks if not rank.echo]
+        rest = [rank for rank in role.ranks if not rank.secondary_error]
         if any(rank.lost_a_peer for rank in role.ranks) and 0 < len(rest) <= len(role.ranks) / 2:
             return Verdict("vanished", [finding(Reason.LEFT_THE_GROUP, rest)], rest)
     return None

@@ -40,9 +40,11 @@ def fatal_error(job: Job) -> Verdict | None:
 
 def likely_error(job: Job) -> Verdict | None:
     """A traceback that may have been caught counts if the launch failed right after it, or if the log ends there."""
-    last_reports = job.reports(Meaning.EXIT, Meaning.FAILED, Meaning.STOP, Meaning.STOP_OR_ECHO)
+    last_reports = job.reports(Meaning.EXIT, Meaning.FAILED, Meaning.STOP, Meaning.STOP_OR_CLEAN_UP)
     exits = job.reports(Meaning.EXIT)
-    has_failed = job.launcher_failed or any(rank.echo and ends.is_a_failure(rank.echo, job) for rank in job.everyone)
+    has_failed = job.launcher_failed or any(
+        rank.secondary_error and ends.is_a_failure(rank.secondary_error, job) for rank in job.everyone
+    )
 
     def counts(error: Error, rank: Rank) -> bool:
         is_a_scripts_next_line = exits and not error.trace and all(comes_after(error.record, e.record) for e in exits)
@@ -70,7 +72,7 @@ def _by_errors(job: Job, counts: Callable[[Error, Rank], bool]) -> Verdict | Non
         _Failure(error.first, other, error.count, error.last.record.line)
         for other in job.others
         for error in other.errors
-        if not (error.first.is_echo or other.state.is_alive or other.state.is_ray_worker)
+        if not (error.first.is_secondary or other.state.is_alive or other.state.is_ray_worker)
         and error.first.certainty > Certainty.LOGGED
         and counts(error.first, other)
     ]
@@ -118,7 +120,7 @@ def _of_unknown_ranks(job: Job, failures: list[_Failure]) -> Verdict:
     chosen = next(own for own in failures if last_lines[own.error.record.file] - own.last_line < _FAR)
     first, writer = chosen.error, chosen.rank
     count = sum(failure.times for failure in failures if _are_alike(failure.error, first))
-    failed = [r for r in job.ranks if r.exit and not (r.echo or r.was_told_to_end)]
+    failed = [r for r in job.ranks if r.exit and not (r.secondary_error or r.was_told_to_end)]
     failed = [rank for rank in failed if (rank.status or 0) > 0 or rank.status == ABORTED]
     if _is_everyones(job, first, max(count, len(failed))) and len({rank.status for rank in failed}) < 2:
         reason = Reason.RAISED_ALIKE if len(failed) >= count else Reason.PRINTED_OFTEN
@@ -127,14 +129,17 @@ def _of_unknown_ranks(job: Job, failures: list[_Failure]) -> Verdict:
         )
 
     verdict = Verdict("error", [finding(Reason.UNRANKED, proof=[first.proof])])
-    echoed = set(numbers_of(rank for rank in job.ranks if rank.echo))
-    if any(other.echo and other.echo.certainty > Certainty.LOGGED and other.echo.trace for other in job.others):
-        pass  # The worker that the launcher saw fail may be one that only had that echo.
+    victims = set(numbers_of(rank for rank in job.ranks if rank.secondary_error))
+    if any(
+        other.secondary_error and other.secondary_error.certainty > Certainty.LOGGED and other.secondary_error.trace
+        for other in job.others
+    ):
+        pass  # The worker that the launcher saw fail may be one that only had that secondary error.
     elif failed:
         verdict.culprits = failed
         verdict.findings += ends.exit_findings(failed)
-    elif job.size and echoed and len(echoed) == job.size - 1 and not job.has_rank_files:
-        verdict.culprits = ends.ranks_numbered(job, set(range(job.size)) - echoed)
+    elif job.size and victims and len(victims) == job.size - 1 and not job.has_rank_files:
+        verdict.culprits = ends.ranks_numbered(job, set(range(job.size)) - victims)
         verdict.findings.append(finding(Reason.ONLY_ONE_LEFT, verdict.culprits))
     return _verdict(job, verdict, first, writer)
 
@@ -165,7 +170,9 @@ def last_words(job: Job) -> Verdict | None:
     spoke = [
         _Failure(rank.last_error, rank)
         for rank in job.ranks
-        if rank.last_error and not (rank.echo or rank.collective) and rank.last_error.record == rank.last_line
+        if rank.last_error
+        and not (rank.secondary_error or rank.collective)
+        and rank.last_error.record == rank.last_line
     ]
     if not spoke:
         return None

@@ -1,6 +1,6 @@
 """The rules in their order. Each is a pure function of the job, and gives a verdict if it applies.
 
-Causes are told from echoes by their kind first, and by time only then.
+Causes are told from secondary errors by their kind first, and by time only then.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from rankfilter.read.why.timeline import TERMINATED
 from rankfilter.read.why.verdict import Reason, Verdict, finding
 
 _RECENT = 300.0  # Seconds in which a rank on another machine may simply not have finished yet.
-_ECHOES = {
+_SECONDARY_ERRORS = {
     Meaning.TIMED_OUT: Reason.TIMED_OUT,
     Meaning.LOST_PEER: Reason.LOST_PEER,
     Meaning.SIGNALLED: Reason.SIGNALLED,
@@ -50,7 +50,7 @@ def stopped(job: Job) -> Verdict | None:
 
 def terminated(job: Job) -> Verdict | None:
     """SIGTERM came, and nothing had gone wrong before."""
-    stops = job.reports(Meaning.STOP_OR_ECHO)
+    stops = job.reports(Meaning.STOP_OR_CLEAN_UP)
     hit = [rank for rank in job.everyone if rank.was_ended_by_others]
     failures = [report for report in job.reports(Meaning.EXIT, Meaning.FAILED) if report.status not in (0, TERMINATED)]
     polite = [report for report in job.reports(Meaning.EXIT) if report.status == TERMINATED]
@@ -59,9 +59,10 @@ def terminated(job: Job) -> Verdict | None:
     some_died = hit and 0 < len([rank for rank in ends.silent(job) if rank.state.stack]) <= len(hit)
     if failures or some_died or not (stops or ((hit or polite) and is_whole)):
         return None
-    # A launcher also sends SIGTERM when a worker has failed. So without its own word, an echo speaks against a stop.
-    echoes = [rank.echo for rank in job.everyone if rank.echo and not rank.got_sigterm]
-    if not stops and any(echo.meaning is not Meaning.SIGNALLED for echo in echoes):
+    # A launcher also sends SIGTERM when a worker has failed.
+    # So without its own word, a secondary error speaks against a stop.
+    secondary_errors = [rank.secondary_error for rank in job.everyone if rank.secondary_error and not rank.got_sigterm]
+    if not stops and any(secondary_error.meaning is not Meaning.SIGNALLED for secondary_error in secondary_errors):
         return None
     if stuck := next((stop for stop in stops if stop.worker.node), None):
         found = finding(Reason.STOPPED, proof=[stuck.proof])
@@ -70,13 +71,20 @@ def terminated(job: Job) -> Verdict | None:
     return Verdict("stopped", [found], cause=Cause.CANCELLED, hint=Hint.SIGTERM)
 
 
-def only_echoes(job: Job) -> Verdict | None:
+def only_secondary_errors(job: Job) -> Verdict | None:
     """It failed, and the rank that knows why has left nothing here."""
-    echoes = [rank.echo for rank in job.everyone if rank.echo and ends.is_a_failure(rank.echo, job)]
+    secondary_errors = [
+        rank.secondary_error
+        for rank in job.everyone
+        if rank.secondary_error and ends.is_a_failure(rank.secondary_error, job)
+    ]
     told = [rank for rank in job.ranks if rank.was_ended_by_others]
-    if not (echoes or told or job.launcher_failed):
+    if not (secondary_errors or told or job.launcher_failed):
         return None
-    error = next((echo for echo in echoes if echo.cause), next(iter(echoes), None))
+    error = next(
+        (secondary_error for secondary_error in secondary_errors if secondary_error.cause),
+        next(iter(secondary_errors), None),
+    )
     reports = job.reports(Meaning.EXIT, Meaning.FAILED, Meaning.TOLD_TO_END)
     proof = [error.proof] if error else [report.proof for report in reports[:2]]
     cause, hint = (error.cause, error.hint) if error else (None, None)
@@ -119,7 +127,7 @@ RULES: list[Callable[[Job], Verdict | None]] = [
     stopped,
     terminated,
     ends.left_the_others,
-    only_echoes,
+    only_secondary_errors,
 ]
 
 
@@ -130,16 +138,18 @@ def judge(job: Job, now: float) -> Verdict:
     verdict = verdict or next(filter(None, (rule(rest) for rule in RULES)), None) or nothing_failed(rest, now)
     if verdict.verdict != "ok":
         # A victim's timeout says less than the last words of the rank that it waited for.
-        own = verdict.error if verdict.error and not (verdict.error.is_echo and verdict.culprits) else None
+        own = verdict.error if verdict.error and not (verdict.error.is_secondary and verdict.culprits) else None
         verdict.error = own or _last_error(job, verdict) or verdict.error
     if verdict.failed:
         verdict = numerics.traced_to_its_onset(job, verdict)
         blamed, waiting = set(verdict.culprits), set(verdict.victims)
-        hit = [r for r in job.ranks if r in waiting or (not r.raised and (r.echo or r.was_told_to_end))]
+        hit = [r for r in job.ranks if r in waiting or (not r.raised and (r.secondary_error or r.was_told_to_end))]
         verdict.victims, verdict.silent = [rank for rank in hit if rank not in blamed], ends.silent(job)
-        for meaning, reason in _ECHOES.items() if verdict.verdict != "stopped" else ():
-            if echoed := [rank for rank in verdict.victims if rank.echo and rank.echo.meaning is meaning]:
-                verdict.findings.append(finding(reason, echoed, [echoed[0].proof]))
+        for meaning, reason in _SECONDARY_ERRORS.items() if verdict.verdict != "stopped" else ():
+            if victims := [
+                rank for rank in verdict.victims if rank.secondary_error and rank.secondary_error.meaning is meaning
+            ]:
+                verdict.findings.append(finding(reason, victims, [victims[0].proof]))
     return verdict
 
 

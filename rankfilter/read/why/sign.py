@@ -11,7 +11,7 @@ from rankfilter.read.parse.anchors import anchor_of
 class Meaning(enum.Enum):
     # About whoever wrote the line.
     CAUSE = enum.auto()  # An error of its own.
-    TIMED_OUT = enum.auto()  # These three are echoes: they only follow from trouble somewhere else.
+    TIMED_OUT = enum.auto()  # These three are secondary: they only follow from trouble somewhere else.
     LOST_PEER = enum.auto()
     SIGNALLED = enum.auto()
     ENQUEUED = enum.auto()  # How far it has got in a group's collectives.
@@ -29,14 +29,14 @@ class Meaning(enum.Enum):
     FINISHED = enum.auto()  # The program says that its work is done.
     FAILED = enum.auto()  # It failed, and this line doesn't say why.
     STOP = enum.auto()  # It was ended from outside.
-    STOP_OR_ECHO = enum.auto()  # The same, unless something else went wrong: a launcher cleans up in this way too.
+    STOP_OR_CLEAN_UP = enum.auto()  # The same, unless something else went wrong: a launcher cleans up in this way too.
     OUT_OF_MEMORY = enum.auto()  # Some process was killed for the memory that it used.
 
 
-ECHOES = (Meaning.TIMED_OUT, Meaning.LOST_PEER, Meaning.SIGNALLED)
+SECONDARY_ERRORS = (Meaning.TIMED_OUT, Meaning.LOST_PEER, Meaning.SIGNALLED)
 BEGINNINGS = (Meaning.START, Meaning.JOINED, Meaning.SIZE)
-ENDS = (Meaning.EXIT, Meaning.FAILED, Meaning.STOP, Meaning.STOP_OR_ECHO, Meaning.OUT_OF_MEMORY)
-ERRORS = (Meaning.CAUSE, *ECHOES)
+ENDS = (Meaning.EXIT, Meaning.FAILED, Meaning.STOP, Meaning.STOP_OR_CLEAN_UP, Meaning.OUT_OF_MEMORY)
+ERRORS = (Meaning.CAUSE, *SECONDARY_ERRORS)
 
 
 class Cause(enum.Enum):

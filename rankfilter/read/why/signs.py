@@ -27,7 +27,7 @@ _exit = functools.partial(Sign, Meaning.EXIT)
 _worker = functools.partial(Sign, Meaning.WORKER)
 _size = functools.partial(Sign, Meaning.SIZE)
 _failed = functools.partial(Sign, Meaning.FAILED)
-_stop_or_echo = functools.partial(Sign, Meaning.STOP_OR_ECHO, cause=Cause.CANCELLED, hint=Hint.SIGTERM)
+_stop_or_clean_up = functools.partial(Sign, Meaning.STOP_OR_CLEAN_UP, cause=Cause.CANCELLED, hint=Hint.SIGTERM)
 
 _STATUS = r"(?P<status>-?\d{1,4})"
 _PID = r"(?P<pid>\d{1,10})"
@@ -56,10 +56,10 @@ _SLURM_AND_OTHER_SCHEDULERS = [
     _stop(Cause.CANCELLED, rf"JOB \S+ ON \S+ CANCELLED AT {_AT}(?: DUE to SIGNAL \w+)? \*", f"{_SLURM} ***"),
     _stop(Cause.CANCELLED, r"srun: (?:sending Ctrl-C to|interrupt \(one more)", "srun: sending Ctrl-C to StepId=61.0",
           hint=Hint.INTERRUPTED),
-    _stop_or_echo(rf"STEP \S+ ON \S+ CANCELLED AT {_AT}(?: DUE to SIGNAL \w+)? \*", f"{_STEP} ***"),
-    _stop_or_echo(r"^Terminated$", "Terminated", is_any_programs=True),
-    _stop_or_echo(r"srun: (?:Job step aborted|Terminating (?:StepId|job step))", "srun: Job step aborted: Waiting up"),
-    Sign(Meaning.STOP_OR_ECHO, rf"STEPD TERMINATED ON {_NODE} AT",
+    _stop_or_clean_up(rf"STEP \S+ ON \S+ CANCELLED AT {_AT}(?: DUE to SIGNAL \w+)? \*", f"{_STEP} ***"),
+    _stop_or_clean_up(r"^Terminated$", "Terminated", is_any_programs=True),
+    _stop_or_clean_up(r"srun: (?:Job step aborted|Terminating (?:StepId|job step))", "srun: Job step aborted: Wait"),
+    Sign(Meaning.STOP_OR_CLEAN_UP, rf"STEPD TERMINATED ON {_NODE} AT",
          "error: *** STEP 61.0 STEPD TERMINATED ON n2 AT 09:40",
          Cause.NODE_FAILURE),
     _stop(Cause.NODE_FAILURE, rf"Task launch for \S+ failed on node {_NODE}",
@@ -100,8 +100,8 @@ _TORCHRUN = [
     _stop(Cause.CANCELLED, r"closing signal SIGINT", "Sending process 71 closing signal SIGINT", hint=Hint.INTERRUPTED),
     _stop(Cause.CANCELLED, r"Process \d+ got signal: 2\b", "SignalException: Process 70 got signal: 2",
           hint=Hint.INTERRUPTED),
-    _stop_or_echo(r"Received (?:3|15|Signals\.SIG(?:TERM|QUIT)) death signal", "Received 15 death signal"),
-    _stop_or_echo(r"Process \d+ got signal: (?:3|15)\b", "SignalException: Process 70 got signal: 15"),
+    _stop_or_clean_up(r"Received (?:3|15|Signals\.SIG(?:TERM|QUIT)) death signal", "Received 15 death signal"),
+    _stop_or_clean_up(r"Process \d+ got signal: (?:3|15)\b", "SignalException: Process 70 got signal: 15"),
     Sign(Meaning.TOLD_TO_END, rf"Sending process {_PID} closing signal", "Sending process 71 closing signal SIGTERM",
          has_agent=True),
     _exit(rf"failed \(exitcode: {_STATUS}\) local_rank: {_LOCAL_RANK} \(pid: {_PID}\)",
@@ -131,7 +131,7 @@ _OTHER_LAUNCHERS = [
     Sign(Meaning.SUCCESS, rf"Process {_PID} exits successfully", "Process 71 exits successfully."),
     _stop(Cause.CANCELLED, r"Main process received SIGINT", "Main process received SIGINT, exiting",
           hint=Hint.INTERRUPTED),
-    _stop_or_echo(r"Main process received SIGTERM", "Main process received SIGTERM, exiting"),
+    _stop_or_clean_up(r"Main process received SIGTERM", "Main process received SIGTERM, exiting"),
     _failed(r"^pdsh@\S+ \S+ ssh exited with exit code [1-9]", "pdsh@n1: n2: ssh exited with exit code 1"),
     # torch.multiprocessing.spawn
     _exit(rf"-- Process {_LOCAL_RANK} terminated with the following error:",
@@ -312,7 +312,7 @@ _CAUSES = [
     _cause(Cause.NETWORK, r"ucx send failed", "[n1:71] pml_ucx.c:775  Error: ucx send failed: Input/output error"),
 ]
 
-_ECHOES = [
+_SECONDARY_ERRORS = [
     _timed_out(r"(?:\[Rank (?P<group_rank>\d{1,7})\] )?Watchdog caught collective operation timeout"
                r"(?:: WorkNCCL\((?:SeqNum=(?P<call>\d{1,18}), )?OpType=(?P<op>\w+)"
                r"(?:, NumelIn=(?P<elements>\d{1,18}))?)?",
@@ -395,7 +395,7 @@ _BROAD_CAUSES = [
 
 SIGNS = [
     *(*_SLURM_AND_OTHER_SCHEDULERS, *_TORCHRUN, *_OTHER_LAUNCHERS, *_HARMLESS),
-    *(*_SIGNALS_IN_A_RANK, *_CAUSES, *_ECHOES, *_BROAD_CAUSES),
+    *(*_SIGNALS_IN_A_RANK, *_CAUSES, *_SECONDARY_ERRORS, *_BROAD_CAUSES),
 ]
 _LONGEST = 20_000  # Characters at each end of a text in which signs are looked for.
 

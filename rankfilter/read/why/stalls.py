@@ -18,7 +18,7 @@ def open_call(job: Job) -> Verdict | None:
     for rank in job.ranks:
         for key, call in rank.state.open_calls.items():
             calls[key][rank.number or 0] = call
-    if not calls or all(rank.state.end and not (rank.raised or rank.echo) for rank in job.ranks):
+    if not calls or all(rank.state.end and not (rank.raised or rank.secondary_error) for rank in job.ranks):
         return None
     waiting = {number for by_rank in calls.values() for number in by_rank}
     death = ends.killed_or_crashed(job) or ends.exited(job)

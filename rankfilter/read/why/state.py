@@ -181,7 +181,7 @@ class RankState:
             del self.warnings[next(iter(self.warnings))]
 
     def _take_error(self, error: Error) -> None:
-        key = (error.certainty, error.sign if error.is_echo else masked(error.text[:1000]))
+        key = (error.certainty, error.sign if error.is_secondary else masked(error.text[:1000]))
         known = self.errors.get(key)
         if known and not error.record.origin.text and error.record.time <= known.last.record.time:
             return  # The same record stands in the rank's file and on the console.

@@ -43,7 +43,7 @@ class Timeline:
         self._end_marks = _end_marks(states, reports)
 
         # If a job went on after a failure or a stop, it was restarted, and all that came before is over.
-        errors = [error.last for state in states for error in state.errors.values() if not error.last.is_echo]
+        errors = [error.last for state in states for error in state.errors.values() if not error.last.is_secondary]
         crashes = [error.record for error in errors if error.certainty is Certainty.FATAL][-_CRASHES:]
         ends = [report for report in reports if report.sign.meaning in ENDS and report.record.origin.text]
         ends.sort(key=lambda report: report.record.line)
@@ -55,7 +55,7 @@ class Timeline:
         # One stop makes several lines. The first tells when it was, and the scheduler's tells why.
         self._first_stop = min(stops, key=lambda stop: (stop.time, stop.record.line), default=None)
         self.stop = max(stops, key=lambda stop: (bool(stop.worker.node), not stop.sign.hint, stop.time), default=None)
-        self._clean_ups = [*stops[:1], *[r for r in reports if r.sign.meaning is Meaning.STOP_OR_ECHO][:1]]
+        self._clean_ups = [*stops[:1], *[r for r in reports if r.sign.meaning is Meaning.STOP_OR_CLEAN_UP][:1]]
         self.reports = [report for report in reports if not self._follows_the_stop(report)]
         self._failures = {(r.record.file, r.record.line) for r in self.reports if r.status == 1}
         statuses = {report.status for report in self.reports} - {None, TERMINATED}
@@ -81,14 +81,14 @@ class Timeline:
             return None
         is_a_ranks_crash = state.rank is not None and error.certainty is Certainty.FATAL
         end = self._next_end(record)
-        if end - record.line > _REACH[error.certainty] and not (error.is_echo or is_a_ranks_crash):
+        if end - record.line > _REACH[error.certainty] and not (error.is_secondary or is_a_ranks_crash):
             return None
         if error.certainty is Certainty.FATAL and (record.file, end) in self._failures and end - record.line < _AT_ONCE:
             return error  # Its process ended there, even if other ranks went on.
         steps = state.progress if state.rank is not None else self._progress.get(record.file, [])
         later = self._later(record, steps)
         if error.certainty is Certainty.LOGGED:
-            return None if later > _Later.NONE or (self._said_more(record, state) and not error.is_echo) else error
+            return None if later > _Later.NONE or (self._said_more(record, state) and not error.is_secondary) else error
         if later is _Later.NONE or (later is _Later.ONE_STEP and error.certainty is Certainty.FATAL):
             return error
         if later is _Later.WENT_ON:
@@ -139,7 +139,7 @@ class Timeline:
     def _counts(self, report: Report) -> bool:
         """A script may end its helper processes when the training has finished."""
         finished = self._finished.get(report.record.file)
-        may_be_a_helpers = report.sign.is_any_programs or report.sign.meaning is Meaning.STOP_OR_ECHO
+        may_be_a_helpers = report.sign.is_any_programs or report.sign.meaning is Meaning.STOP_OR_CLEAN_UP
         if finished and may_be_a_helpers and finished.line < report.record.line:
             return False
         return report.sign.meaning in BEGINNINGS or self.is_current(report.record)
@@ -179,9 +179,9 @@ def _last_stop(stops: list[Report]) -> list[Report]:
 
 
 def _end_marks(states: list[RankState], reports: list[Report]) -> dict[str, list[int]]:
-    """By file, the lines that tell of an end: a launcher's reports, the echoes, and last the end of the file."""
+    """By file, the lines that tell of an end: a launcher's reports, secondary errors, and last the end of the file."""
     records = [report.record for report in reports if report.sign.meaning not in (*BEGINNINGS, Meaning.FINISHED)]
-    records += [error.first.record for state in states for error in state.errors.values() if error.first.is_echo]
+    records += [error.first.record for state in states for error in state.errors.values() if error.first.is_secondary]
     everything = sorted([*records, *(r for state in states for r in state.lines)], key=lambda record: record.line)
     marks: dict[str, set[int]] = {record.file: {record.line + 1} for record in everything}
     for record in records:

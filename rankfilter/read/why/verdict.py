@@ -35,7 +35,7 @@ class Reason(enum.Enum):
     LEFT_THE_GROUP = enum.auto()
     MISSED = enum.auto()
     ACTOR_DIED = enum.auto()
-    # Echoes.
+    # Secondary errors.
     TIMED_OUT = enum.auto()
     LOST_PEER = enum.auto()
     SIGNALLED = enum.auto()

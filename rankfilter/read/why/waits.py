@@ -127,8 +127,12 @@ def _behind(job: Job, waiting: set[Rank]) -> list[Finding]:
 
 def never_arrived(job: Job) -> Verdict | None:
     waiting = _timed_out(job)
-    unranked = [other.echo for other in job.others if other.echo and other.echo.cause is Cause.TIMEOUT]
-    error = next((rank.echo for rank in waiting if rank.echo), next(iter(unranked), None))
+    unranked = [
+        other.secondary_error
+        for other in job.others
+        if other.secondary_error and other.secondary_error.cause is Cause.TIMEOUT
+    ]
+    error = next((rank.secondary_error for rank in waiting if rank.secondary_error), next(iter(unranked), None))
     aborted = ends.aborted_by_watchdog(job)
     notes = [finding(Reason.WATCHDOG_ABORT, aborted)] if aborted else []
 
@@ -144,7 +148,7 @@ def never_arrived(job: Job) -> Verdict | None:
         return stalled(findings, ends.ranks_numbered(job, {number for found in findings for number in found.ranks}))
     if not (waiting or unranked):
         return None
-    if missed := [rank for rank in job.ranks if rank.state.missed and not rank.echo]:
+    if missed := [rank for rank in job.ranks if rank.state.missed and not rank.secondary_error]:
         proof: list[Proof | None] = [rank.state.missed.proof for rank in missed if rank.state.missed]
         return stalled([finding(Reason.DID_NOT_ARRIVE, missed, proof)], missed)
     if job.has_rank_files:
@@ -159,7 +163,7 @@ def never_arrived(job: Job) -> Verdict | None:
         proof = [*(rank.proof for rank in found[:2]), waiting[0].proof]
         reason = Reason.DID_NOT_ARRIVE if job.has_rank_files else Reason.DID_NOT_TIME_OUT
         return stalled([finding(reason, found, proof)], found)
-    if not error and any(rank.echo or rank.was_raising for rank in job.ranks):
+    if not error and any(rank.secondary_error or rank.was_raising for rank in job.ranks):
         return None  # gloo also aborts on a thread of its own, if the ranks' sizes differ.
     proof = [waiting[0].proof if waiting else None, error.proof if error else None]
     if len(waiting) >= max(job.least_size, 2):
@@ -183,16 +187,16 @@ def _absent_from_files(job: Job, waiting: list[Rank]) -> list[Rank] | None:
     waited_at = {rank.frames[-1] for rank in waiting if rank.frames}
     victims = {*waiting, *lost, *(rank for rank in job.ranks if rank.was_raising)}
     rest = [r for r in job.ranks if not (r in victims or r.collective or (r.frames and r.frames[-1] in waited_at))]
-    if any(rank.state.end and not (rank.got_sigterm or rank.echo) for rank in rest):
+    if any(rank.state.end and not (rank.got_sigterm or rank.secondary_error) for rank in rest):
         return None
     # The watchdog may also end the rank that slept, once the others have told it of their timeout.
-    elsewhere = [rank for rank in ends.aborted_by_watchdog(job) if not (rank.collective or rank.echo)]
+    elsewhere = [rank for rank in ends.aborted_by_watchdog(job) if not (rank.collective or rank.secondary_error)]
     return rest or (elsewhere if len(elsewhere) < len(waiting) / 2 else [])
 
 
 def _absent_from_console(job: Job, waiting: list[Rank]) -> list[Rank]:
     """Those that didn't time out, if they are so few that the console can't simply lack their lines."""
-    victims = set(numbers_of([*waiting, *(rank for rank in job.ranks if rank.echo)]))
+    victims = set(numbers_of([*waiting, *(rank for rank in job.ranks if rank.secondary_error)]))
     rest = set(range(min(job.least_size, 1 << 20))) - victims
     has_size = job.size or job.reports(Meaning.TOLD_TO_END, Meaning.WORKER)
     is_a_pair = has_size and job.least_size == 2 and len(waiting) == 1

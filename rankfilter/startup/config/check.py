@@ -31,7 +31,7 @@ class _Fault(Exception):
 
 
 def check(config: dict[str, Any]) -> list[str]:
-    """Tidy `config` in place into what dictConfig takes, and return its faults, as `key: what; mend`."""
+    """Tidy `config` in place into what dictConfig takes, and return its faults, as `key: what; fix`."""
     return _Checker(config).faults
 
 
@@ -118,8 +118,8 @@ class _Checker:
 
     def _filter(self, entry: dict[str, Any]) -> None:
         if "class" in entry:
-            mend = f"write `(): {entry['class']}` instead"
-            raise _Fault("class", f"dictConfig ignores it here and builds a filter that passes everything; {mend}")
+            fix = f"write `(): {entry['class']}` instead"
+            raise _Fault("class", f"dictConfig ignores it here and builds a filter that passes everything; {fix}")
         if "()" in entry:
             self._try_out(entry, "()", ("()", "."))
         elif not entry or set(entry) - {"name"}:
@@ -134,8 +134,8 @@ class _Checker:
             return
         kind = _resolve(entry, "class") if "class" in entry else logging.Formatter
         if dropped := [key for key in entry if key not in _FORMATTER_KEYS and key in (_options(kind) or ())]:
-            mend = f"write `(): {entry['class']}`" if "class" in entry and dropped[0] != "fmt" else "write `format`"
-            raise _Fault(dropped[0], f"dictConfig drops it unless the formatter is named by `()`; {mend} instead")
+            fix = f"write `(): {entry['class']}`" if "class" in entry and dropped[0] != "fmt" else "write `format`"
+            raise _Fault(dropped[0], f"dictConfig drops it unless the formatter is named by `()`; {fix} instead")
         _known_keys(entry, _FORMATTER_KEYS)
         if _is_known(kind) and entry.get("validate", True):
             kind(entry.get("format"), entry.get("datefmt"), entry.get("style", "%"))
@@ -186,8 +186,8 @@ class _Checker:
         defined = self._config.get(section)
         defined = list(defined) if isinstance(defined, dict) else []
         if name not in defined:
-            mend = _suggest(name, defined) if defined else "define it there"
-            raise _Fault(key, f"there is no {name!r} under {section}; {mend}")
+            fix = _suggest(name, defined) if defined else "define it there"
+            raise _Fault(key, f"there is no {name!r} under {section}; {fix}")
 
     def _try_out(self, entry: dict[str, Any], key: str, own_keys: Collection[str]) -> None:
         factory = _resolve(entry, key)
@@ -222,8 +222,8 @@ def _resolve(entry: dict[str, Any], key: str) -> Any:
 
         ours = [f"rankfilter.{public}" for public in rankfilter.__all__]
         near = difflib.get_close_matches(str(name), ours, 1, 0.6 if "rankfilter" in name.lower() else 0.7)
-        mend = f"did you mean {near[0]!r}?" if near else "give its full dotted name, and check that it is installed"
-        raise _Fault(key, f"cannot import {name!r} ({error.__cause__ or error}); {mend}") from None
+        fix = f"did you mean {near[0]!r}?" if near else "give its full dotted name, and check that it is installed"
+        raise _Fault(key, f"cannot import {name!r} ({error.__cause__ or error}); {fix}") from None
     if not callable(factory):
         raise _Fault(key, f"{name!r} is not a class or a function")
     return factory

@@ -14,7 +14,7 @@ MAX_DEPTH = 30
 
 _TOO_LARGE = f"it unfolds to over {MAX_VALUES} values or {MAX_DEPTH} levels; use fewer aliases or less nesting"
 # By the character at which YAML gave up.
-_MENDS = {
+_FIXES = {
     "\t": "YAML allows no tabs here; indent with spaces",
     "%": "put a value that starts with % in quotes",
     "`": "remove the ``` lines around the config",
@@ -23,7 +23,7 @@ _MENDS = {
 
 
 class ConfigError(ValueError):
-    """A config that can't be used. The message names the file, the key and the mend."""
+    """A config that can't be used. The message names the file and the key, and says how to fix it."""
 
 
 class UnreadableConfig(ConfigError):
@@ -90,11 +90,11 @@ def _parse_yaml(text: str) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         line = text.splitlines()[mark.line : mark.line + 1] if mark else []
-        mend = _MENDS.get(text[mark.index : mark.index + 1]) if mark else None
-        if not mend and line and re.search(r":\s+[^\s\"']*\{\w+(:\w+)?\}", line[0]):
-            mend = "put a value that has {braces} in quotes"
+        fix = _FIXES.get(text[mark.index : mark.index + 1]) if mark else None
+        if not fix and line and re.search(r":\s+[^\s\"']*\{\w+(:\w+)?\}", line[0]):
+            fix = "put a value that has {braces} in quotes"
         where = f"line {mark.line + 1}: " if mark else ""
-        raise ConfigError(f"{where}{mend or f'not valid YAML: {error.problem}'}") from None
+        raise ConfigError(f"{where}{fix or f'not valid YAML: {error.problem}'}") from None
     except (
         yaml.YAMLError,
         ValueError,

@@ -72,12 +72,12 @@ def _not_on_root(filters: Entries, users: list[str]) -> Iterator[str]:
     if not filters:
         yield "root.filters: there is no RankFilter, so every rank speaks; add one with `(): rankfilter.RankFilter`"
         return
-    mend = f"add `filters: [{next(iter(filters))}]` to root"
+    fix = f"add `filters: [{next(iter(filters))}]` to root"
     if not users:
-        yield f"root.filters: nothing uses the RankFilter, so every rank speaks; {mend}"
+        yield f"root.filters: nothing uses the RankFilter, so every rank speaks; {fix}"
     for key in users:
         missed = "loggers that don't propagate, as torch's" if key.startswith("handlers") else "all other loggers"
-        yield f"{key}.filters: here the RankFilter misses {missed}; {mend}"
+        yield f"{key}.filters: here the RankFilter misses {missed}; {fix}"
 
 
 def _built(config: dict[str, Any], section: str, kind: type) -> Entries:
