@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -171,6 +172,28 @@ def test_rank_never_blocks(trouble):
             relay.resume()
         assert jobs.finish(job).stdout == "".join(f"{number} {'x' * 1000}\n" for number in range(3000))
     assert trouble == "relay killed" or len(stored()) == 3000
+
+
+def test_printed_and_logged_errors_keep_their_order_when_the_relay_reads_them_together():
+    code = """
+        open("ready", "w")
+        while not os.path.exists("go"): time.sleep(0.02)
+        traceback.print_exception(ValueError("first")), logging.error("second")
+        os.write(2, b"NCCL WARN third\\n"), logging.error("fourth")
+        open("done", "w")
+    """
+    with jobs.started(*RUN, sys.executable, jobs.script(IMPORTS, code), env={"RANK": 1, "TEST": os.getcwd()}) as job:
+        [relay] = jobs.wait_for(lambda: Path("ready").exists() and relays())
+        relay.suspend()
+        Path("go").touch()
+        jobs.wait_for(Path("done").exists)
+        relay.resume()
+        assert re.findall("first|second|third|fourth", jobs.finish(job).stderr) == [
+            "first",
+            "second",
+            "third",
+            "fourth",
+        ]
 
 
 def test_terminal_stays_a_terminal():

@@ -145,6 +145,7 @@ class _Stream:
                 if not self._open_marks:
                     self._sorter.take(part, written, in_bulk=self.spool.unread > _FLOOD)
             elif part in (b"[", b"]"):
+                shown += self._keep(now, is_last=False)  # A logged line must not overtake the errors printed before it.
                 self._open_marks = max(0, self._open_marks + (1 if part == b"[" else -1))
             elif part in (b"<", b">"):
                 self._sorter.mark_error(is_open=part == b"<", now=written)
