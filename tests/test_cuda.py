@@ -172,8 +172,9 @@ def test_why_names_the_rank_that_made_nccls_watchdog_abort_the_others(flags):
     """
     dumps = {"TORCH_FR_DUMP_TEMP_FILE": "dump_", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 1000}
     on_ranks(code, ranks=3, flags=flags, env=dumps, status=1)
-    for paths in (["logs"], ["logs", "console"], ["console"]):
+    for paths in (["logs"], ["logs", "console"], ["console"], ["dump_0", "dump_1", "dump_2"]):
         assert verdict(*paths) == ("stalled", [1], "timeout"), paths
+    assert "has ended after all" not in Path("console").read_text()
 
 
 @pytest.mark.parametrize(

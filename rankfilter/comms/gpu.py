@@ -11,12 +11,14 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from rankfilter.comms import calls
 from rankfilter.comms.calls import Call
 
 _MOST_HELD_BYTES = 64 << 20  # An async call's handle keeps its output alive.
+_SHORTEST_TIMEOUT = 1.0  # Seconds. A younger call can't have been aborted for taking too long.
 _THREAD_LOCAL = 1  # CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
 
 
@@ -26,11 +28,14 @@ class _Pending(NamedTuple):
     has_ended: Callable[[], bool]
     milliseconds: Callable[[], float]
     held_bytes: int = 0
+    events: tuple[Any, ...] = ()
 
 
 # By device, group and peer. Calls in one queue end in order, so only the first of each needs a query.
 _pending: dict[object, collections.deque[_Pending]] = collections.defaultdict(collections.deque)
-_inherited_from_parent: list[_Pending] = []
+# By device. Events are used again, as torch's own are, since destroying one can block while a kernel hangs.
+_spare_events: dict[object, list[Any]] = collections.defaultdict(list)
+_inherited_from_parent: list[object] = []
 _reading = threading.Lock()
 _timed_groups: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -57,7 +62,7 @@ def launched(call: Call, work: Any, device: Any, output_stays: bool) -> None:
     first, call.first_event = call.first_event, None
     if work is None and first is not None:
         last = _event(device)
-        queue.append(_Pending(call, device, last.query, lambda: first.elapsed_time(last)))
+        queue.append(_Pending(call, device, last.query, lambda: first.elapsed_time(last), events=(first, last)))
         return
     held = 0 if output_stays else call.bytes
     if work is None or (held and held + sum(own.held_bytes for own in _all_pending()) > _MOST_HELD_BYTES):
@@ -78,7 +83,11 @@ def read_events(set_device: Callable[[Any], object] | None = None) -> bool:
                 set_device(queue[0].device)
             while queue and _has_ended(queue[0]):
                 done = queue.popleft()
-                calls.end(done.call, _seconds(done))
+                if _was_aborted(done):
+                    calls.drop(done.call)
+                else:
+                    calls.end(done.call, _seconds(done))
+                _spare_events[done.device].extend(done.events)
     finally:
         _reading.release()
     return True
@@ -114,6 +123,17 @@ def _has_ended(pending: _Pending) -> bool:
         return True
 
 
+def _was_aborted(done: _Pending) -> bool:
+    """When NCCL's watchdog aborts a group, its calls end as though they had succeeded."""
+    if perf_counter() - done.call.start < _SHORTEST_TIMEOUT:
+        return False
+    with suppress(AttributeError, RuntimeError, ValueError):
+        c10d = sys.modules["torch"]._C._distributed_c10d
+        backend = c10d._resolve_process_group(done.call.group.name)._get_backend(done.device)
+        return bool(backend.get_error() != c10d.ErrorType.SUCCESS)
+    return False
+
+
 def _seconds(done: _Pending) -> float | None:
     """None if the call failed, or its backend keeps no time."""
     with suppress(AttributeError, RuntimeError, ValueError):
@@ -123,12 +143,16 @@ def _seconds(done: _Pending) -> float | None:
 
 def _event(device: Any) -> Any:
     cuda = sys.modules["torch"].cuda
-    event = cuda.Event(enable_timing=True)
+    try:
+        event = _spare_events[device].pop()
+    except IndexError:
+        event = cuda.Event(enable_timing=True)
     event.record(cuda.current_stream(device))
     return event
 
 
 def forget() -> None:
     """A forked child must not touch CUDA, not even to free an event."""
-    _inherited_from_parent.extend(_all_pending())
+    _inherited_from_parent.extend([*_all_pending(), *_spare_events.values()])
     _pending.clear()
+    _spare_events.clear()
