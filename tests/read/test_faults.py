@@ -90,6 +90,25 @@ def test_why_names_the_culprit_in_recorded_logs(fault):
     check_verdicts(fault)
 
 
+@pytest.mark.parametrize(
+    ("fault", "verdict", "cause"),
+    [
+        ("nccl timeout", "stalled", "timeout"),
+        ("nccl timeout, comms", "stalled", "timeout"),
+        ("nccl timeout, stdio", "stalled", "timeout"),
+        ("cuda assert", "error", "program"),
+        ("cuda out of memory", "error", "gpu_memory"),
+    ],
+)
+def test_why_names_the_culprit_in_logs_from_a_gpu(fault, verdict, cause):
+    """The jobs of tests/test_cuda.py wrote these on an H200, with torch 2.11."""
+    shutil.copytree(recording_of(fault), ".", dirs_exist_ok=True)
+    for paths in (["logs"], ["logs", "console"], ["console"]):
+        assert verdicts(*paths) == [(verdict, [1], cause)], paths
+        [launch] = launches(*paths)
+        assert "dump" not in f"{launch['error']} {launch['notes']}"
+
+
 @pytest.mark.torch
 @pytest.mark.parametrize("fault", CASES if IS_RECORDING else ALWAYS_RUN)
 def test_why_names_the_culprit(fault):

@@ -16,6 +16,11 @@ _SIGNS = [sign for sign in SIGNS if sign.meaning in (*ERRORS, *_STOPS)]
 _CHAIN = re.compile(rf"^ *(?:{'|'.join(CHAINED)}).*$", re.MULTILINE)
 _TOP_LEVEL = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap")
 _ENDS_A_LOOP = ("StopIteration", "Empty")
+# Once any rank has timed out, NCCL's process group logs such lines as errors, on the rank that was late too.
+_SHUTDOWN_NOTICE = re.compile(
+    r"\[PG [^]]{1,80} Rank \d+\] .{0,80}(?:[Dd]ump|Flight Recorder)|Stack trace of the failed collective"
+    r"|Some NCCL operations have failed or timed out|To avoid data inconsistency, we are taking the entire process"
+)
 
 
 class _Judged(NamedTuple):
@@ -48,7 +53,7 @@ def error_in_line(record: Record, exception: tuple[str, str] | None, is_error: b
     """`exception` is the type and text, if the line looks like a traceback's last."""
     text = ": ".join(filter(None, exception)) if exception else record.message
     _, meaning, sign = _judge(text, "", is_exception=bool(exception))
-    if not (sign or exception or is_error):
+    if not (sign or exception or (is_error and not _SHUTDOWN_NOTICE.search(text))):
         return None
     found = list(signs_in(text, _SIGNS))
     certainty = Certainty.PRINTED if exception else Certainty.LOGGED

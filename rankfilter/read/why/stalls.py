@@ -64,11 +64,11 @@ def _findings(ranks: dict[int | None, Rank], by_rank: dict[int, OpenCall]) -> li
         return [Finding(Reason.CALLS_DIFFER, [], proof, {"calls": list(dict.fromkeys(calls.values()))})]
     missing, unprofiled, odd = [], [], {rank: call for rank, call in calls.items() if call != usual}
     for member in sorted(members_of(first.members) - calls.keys()):
-        batch = ranks[member].state.batch if member in ranks else None
-        latest, op = batch.entered.get((first.group_name, first.members), (0, "")) if batch else (0, "")
+        entered = _last_entered(ranks[member], (first.group_name, first.members)) if member in ranks else None
+        latest, op = entered or (0, "")
         if latest < number:
             missing.append(member)
-            unprofiled += [] if batch else [member]
+            unprofiled += [] if entered else [member]
         elif latest == number and op != usual.op:
             odd[member] = Call(op)
     found = [Finding(Reason.NEVER_ENTERED, missing, proof, details)] if missing else []
@@ -77,3 +77,12 @@ def _findings(ranks: dict[int | None, Rank], by_rank: dict[int, OpenCall]) -> li
         callers = sorted(rank for rank in odd if odd[rank] == call)
         found.append(Finding(Reason.OTHER_CALL, callers, proof, {**details, "call": call}))
     return found or [Finding(Reason.ALL_ENTERED, [], proof, details)]
+
+
+def _last_entered(rank: Rank, group: tuple[str, str]) -> tuple[int, str] | None:
+    """The number and op of its latest call in this group. None if nothing shows that the rank was profiled."""
+    batch, late = rank.state.batch, rank.state.ended_late.get(group)
+    known = [batch.entered.get(group, (0, ""))] if batch else []
+    if late:  # A console has no batches.
+        known.append((int(late.number), late.call.op))
+    return max(known, default=None)

@@ -61,6 +61,7 @@ class RankState:
     positions: dict[str | None, Position] = field(default_factory=dict)  # By group.
     batch: Batch | None = None  # The profiler's last.
     open_calls: dict[object, OpenCall] = field(default_factory=dict)
+    ended_late: dict[tuple[str, str], OpenCall] = field(default_factory=dict)  # Each group's last such call.
     stack: Stack | None = None
     answer: Answer | None = None
     is_alive: bool | None = None
@@ -111,6 +112,7 @@ class RankState:
                 call = (evidence.group_name, evidence.members, evidence.number, evidence.peer)
                 if evidence.is_over:
                     self.open_calls.pop(call, None)
+                    self.ended_late[evidence.group_name, evidence.members] = evidence
                 else:
                     self.open_calls.setdefault(call, evidence)
             case Batch(_, busy):
@@ -152,6 +154,7 @@ class RankState:
         self.warnings = other.warnings | self.warnings
         self.positions |= other.positions
         self.open_calls |= other.open_calls
+        self.ended_late |= other.ended_late
 
     def _went_on(self, record: Record) -> bool:
         return bool(self.progress) and comes_after(self.progress[-1], record)
