@@ -20,7 +20,6 @@ from torch import nn
 import rankfilter
 
 ON_GPU = torch.cuda.is_available()
-DEVICE = "cuda" if ON_GPU else "cpu"
 
 
 def measure(step, repeats, rounds, clock):
@@ -29,8 +28,6 @@ def measure(step, repeats, rounds, clock):
     for on in (False, True) * rounds:
         with rankfilter.comms.profile() if on else contextlib.nullcontext() as profiler:
             step()
-            if ON_GPU:
-                torch.cuda.synchronize()
             start = clock()
             for _ in range(repeats):
                 step()
@@ -48,7 +45,7 @@ def say(text):
 
 
 def main(calls):
-    one = torch.ones(1, device=DEVICE)
+    one = torch.ones(1)
     for title, step in {
         "all_reduce": lambda: dist.all_reduce(one),
         "async all_reduce": lambda: dist.all_reduce(one, async_op=True).wait(),
@@ -62,18 +59,18 @@ def main(calls):
                 dist.all_reduce(one)
             say(f"{quarter * calls // 4:>9,} calls: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3:.1f} MB")
 
-    # On a GPU, the model is larger and the buckets have DDP's default size.
-    width, rows, bucket_mb, steps, rounds = (2560, 4096, 25, 10, 10) if ON_GPU else (512, 320, 2, 2, 300)
-    layers = nn.Sequential(*(nn.Linear(width, width, device=DEVICE) for _ in range(8)))
-    model = nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=bucket_mb)
-    batch = torch.ones(rows, width, device=DEVICE)
-    off, more = measure(lambda: model(batch).sum().backward(), steps, rounds, time.perf_counter)
+    model = nn.parallel.DistributedDataParallel(
+        nn.Sequential(*(nn.Linear(512, 512) for _ in range(8))), bucket_cap_mb=2
+    )
+    batch = torch.ones(320, 512)
+    off, more = measure(lambda: model(batch).sum().backward(), 2, 300, time.perf_counter)
     say(f"{'DDP step':<18}{off * 1e3:6.1f} ms, and {more / off:.1%} more")
 
 
 if __name__ == "__main__":
     if ON_GPU:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        torch.set_default_device("cuda")
     dist.init_process_group("nccl" if ON_GPU else "gloo")
     with tempfile.TemporaryDirectory() as folder:
         rankfilter.configure(log_dir=folder)
