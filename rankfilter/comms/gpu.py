@@ -28,14 +28,11 @@ class _Pending(NamedTuple):
     has_ended: Callable[[], bool]
     milliseconds: Callable[[], float]
     held_bytes: int = 0
-    events: tuple[Any, ...] = ()
 
 
 # By device, group and peer. Calls in one queue end in order, so only the first of each needs a query.
 _pending: dict[object, collections.deque[_Pending]] = collections.defaultdict(collections.deque)
-# By device. Events are used again, as torch's own are, since destroying one can block while a kernel hangs.
-_spare_events: dict[object, list[Any]] = collections.defaultdict(list)
-_inherited_from_parent: list[object] = []
+_inherited_from_parent: list[_Pending] = []
 _reading = threading.Lock()
 _timed_groups: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -62,7 +59,7 @@ def launched(call: Call, work: Any, device: Any, output_stays: bool) -> None:
     first, call.first_event = call.first_event, None
     if work is None and first is not None:
         last = _event(device)
-        queue.append(_Pending(call, device, last.query, lambda: first.elapsed_time(last), events=(first, last)))
+        queue.append(_Pending(call, device, last.query, lambda: first.elapsed_time(last)))
         return
     held = 0 if output_stays else call.bytes
     if work is None or (held and held + sum(own.held_bytes for own in _all_pending()) > _MOST_HELD_BYTES):
@@ -87,7 +84,6 @@ def read_events(set_device: Callable[[Any], object] | None = None) -> bool:
                     calls.drop(done.call)
                 else:
                     calls.end(done.call, _seconds(done))
-                _spare_events[done.device].extend(done.events)
     finally:
         _reading.release()
     return True
@@ -143,16 +139,12 @@ def _seconds(done: _Pending) -> float | None:
 
 def _event(device: Any) -> Any:
     cuda = sys.modules["torch"].cuda
-    try:
-        event = _spare_events[device].pop()
-    except IndexError:
-        event = cuda.Event(enable_timing=True)
+    event = cuda.Event(enable_timing=True)
     event.record(cuda.current_stream(device))
     return event
 
 
 def forget() -> None:
     """A forked child must not touch CUDA, not even to free an event."""
-    _inherited_from_parent.extend([*_all_pending(), *_spare_events.values()])
+    _inherited_from_parent.extend(_all_pending())
     _pending.clear()
-    _spare_events.clear()

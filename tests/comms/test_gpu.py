@@ -11,11 +11,10 @@ from rankfilter.comms import calls, gpu
 @pytest.fixture
 def stream(monkeypatch):
     """It has no `synchronize`, and there is no way to make another stream."""
-    stream = types.SimpleNamespace(clock=0, reached=0, devices=[], events_made=0)
+    stream = types.SimpleNamespace(clock=0, reached=0, devices=[])
 
     class Event:
         def __init__(self, enable_timing):
-            stream.events_made += 1
             self.query = lambda: stream.reached >= self.time
             self.elapsed_time = lambda other: other.time - self.time
 
@@ -25,7 +24,7 @@ def stream(monkeypatch):
     cuda = types.SimpleNamespace(Event=Event, current_stream=lambda device: stream, set_device=stream.devices.append)
     monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(cuda=cuda))
     yield stream
-    for table in (gpu._pending, gpu._spare_events, calls.under_way, calls.ended):
+    for table in (gpu._pending, calls.under_way, calls.ended):
         table.clear()
 
 
@@ -55,13 +54,6 @@ def test_blocking_call_ends_when_its_event_has(stream):
     stream.reached = 14
     gpu.read_events()
     assert (calls.ended.pop(), call.latency, calls.under_way) == (call, 0.007, {})
-
-
-def test_events_are_used_again(stream):
-    stream.reached = 1_000
-    launched = [launch() for _ in range(10)]
-    gpu.read_events()
-    assert ([call.latency for call in launched], stream.events_made) == ([0.007] * 10, 2)
 
 
 @pytest.mark.parametrize("error", ["SUCCESS", "TIMEOUT"])
