@@ -10,7 +10,7 @@ import jobs
 from logs import Rank, command, launches, verdicts
 
 PROGRAM = """
-    import contextlib, datetime, os, torch, torch.distributed as dist
+    import contextlib, datetime, json, os, torch, torch.distributed as dist
     from torch._C._distributed_c10d import _dump_fr_trace, _dump_fr_trace_json
     dist.init_process_group("gloo")
     rank = dist.get_rank()
@@ -26,6 +26,8 @@ PROGRAM = """
     dist.all_reduce(torch.ones(1), group=first), dist.all_reduce(torch.ones(1), group=second)
     for group in (first, second):
         dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1), group)
+    while not all(entry["retired"] for entry in json.loads(_dump_fr_trace_json())["entries"]):
+        pass  # gloo marks a call as ended only after its caller has gone on.
     dump("healthy")
     if rank != 1:
         times_out(lambda: dist.all_reduce(torch.ones(1), group=first))
@@ -50,12 +52,19 @@ def test_real_dumps_from_gloo_name_the_rank_that_was_absent_or_different():
         assert command("merge", f"absent/{kind}") == ("", "")
 
 
-def write_dump(rank, calls, time=0):
+def write_dump(rank, calls, time=0, retired=True):
     entries = [
-        {"process_group": ("0", ""), "collective_seq_id": number, "retired": True, "time_created_ns": time * 10**9}
+        {"process_group": ("0", ""), "collective_seq_id": number, "retired": retired, "time_created_ns": time * 10**9}
         for number in range(1, calls + 1)
     ]
     Path(f"logs/trace_{rank}").write_bytes(pickle.dumps({"pg_config": {}, "entries": entries}))
+
+
+def test_rank_that_has_finished_the_call_is_not_blamed_for_missing_it():
+    Path("logs").mkdir()
+    for rank in range(3):
+        write_dump(rank, 1, retired=rank == 2)
+    assert verdicts() == [("stalled", [])]
 
 
 def test_dumps_of_an_older_job_are_passed_over():

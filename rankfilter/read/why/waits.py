@@ -194,10 +194,20 @@ def _absent_from_files(job: Job, waiting: list[Rank]) -> list[Rank] | None:
     return rest or (elsewhere if len(elsewhere) < len(waiting) / 2 else [])
 
 
+def _arrived(job: Job) -> list[Rank]:
+    """The ranks that are known to have begun every call in which another rank waits."""
+    ranks, is_any_open = job.ranks, False
+    for group, positions in _positions(job).items():
+        if group is not None and (number := max(position.waits_in or 0 for position in positions.values())):
+            ranks = [rank for rank in ranks if rank in positions and (positions[rank].enqueued or 0) >= number]
+            is_any_open = True
+    return ranks if is_any_open else []
+
+
 def _absent_from_console(job: Job, waiting: list[Rank]) -> list[Rank]:
     """Those that didn't time out, if they are so few that the console can't simply lack their lines."""
     victims = set(numbers_of([*waiting, *(rank for rank in job.ranks if rank.secondary_error)]))
-    rest = set(range(min(job.least_size, 1 << 20))) - victims
+    rest = set(range(min(job.least_size, 1 << 20))) - victims - set(numbers_of(_arrived(job)))
     has_size = job.size or job.reports(Meaning.TOLD_TO_END, Meaning.WORKER)
     is_a_pair = has_size and job.least_size == 2 and len(waiting) == 1
     was_ended = {rank.number for rank in job.ranks if rank.state.told_to_end}
