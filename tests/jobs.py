@@ -1,8 +1,10 @@
 """Runs real processes for the tests, and reads what they wrote."""
 
 import importlib.util
+import itertools
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -45,6 +47,10 @@ import logging, logging.config, os, sys, yaml
 logging.config.dictConfig(yaml.safe_load(open({str(EXAMPLE_CONFIG)!r})))
 log = logging.getLogger("job")
 """
+# Each pytest worker has ports of its own. Their order is random, so that two runs of pytest seldom meet.
+_PORTS_PER_WORKER = 500
+_FIRST_PORT = 20_000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 18 * _PORTS_PER_WORKER
+_OWN_PORTS = itertools.cycle(random.sample(range(_FIRST_PORT, _FIRST_PORT + _PORTS_PER_WORKER), _PORTS_PER_WORKER))
 
 
 def environment(**variables):
@@ -105,9 +111,15 @@ def wait_for(condition, seconds=90):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port that stays free while a job starts.
+
+    The system may give a port from `bind(0)` to another test's connection at any moment, so these lie below that range.
+    """
+    for port in itertools.islice(_OWN_PORTS, _PORTS_PER_WORKER):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("all ports of this pytest worker are in use")
 
 
 def torchrun(ranks, *arguments, port=None):
