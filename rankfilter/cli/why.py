@@ -18,7 +18,7 @@ import orjson
 
 from rankfilter.cli import output
 from rankfilter.cli.wording.advice import advice_of
-from rankfilter.cli.wording.evidence import line_of
+from rankfilter.cli.wording.evidence import line_of, quotation_of
 from rankfilter.cli.wording.standing import ASK_FOR_STACKS, note_line, place_of, sentences_of
 from rankfilter.cli.wording.summary import summary_of
 from rankfilter.identity.ranks import as_ranges
@@ -187,9 +187,11 @@ def sections(report: dict[str, Any]) -> dict[str, list[str]]:
         "ranks were": places if len(places) <= _PLACES else [*places[: _PLACES - 1], "and elsewhere; see --json"],
         "notes": [note["summary"] for note in report["notes"][:_NOTES]],
         "evidence": [line.partition("\n")[0] for line in report["evidence"]],
-        "proof": [f"{own['file']}:{own['line']}: {own['text']}" for own in report["proof"][:_PROOFS_SHOWN]],
     }
-    return {name: [output.shortened(output.as_text(line), _WIDTH) for line in lines] for name, lines in texts.items()}
+    shown = {name: [output.shortened(output.as_text(line), _WIDTH) for line in lines] for name, lines in texts.items()}
+    # A file's name stays whole, so that the file can be opened.
+    proofs = [f"{own['file']}:{own['line']}: {quotation_of(own['text'])}" for own in report["proof"][:_PROOFS_SHOWN]]
+    return shown | {"proof": list(map(output.as_text, proofs))}
 
 
 def _render(report: dict[str, Any], count: int) -> str:

@@ -331,3 +331,14 @@ def test_consoles_in_one_folder_are_launches_in_the_order_of_their_jobs():
     os.utime("logs/slurm-999.out", (START - 600, START - 600))
     Path("logs/slurm-1000.out").write_text(steps(1) + TIME_LIMIT)
     assert [launch["verdict"] for launch in launches()] == ["error", "stopped"]
+
+
+@pytest.mark.parametrize(("before", "after"), [(0, 0), (0, 300), (100, 300), (300, 0), (5000, 5000)])
+def test_proof_on_the_screen_shows_the_whole_path_and_the_known_message(before, after):
+    path = Path("experiments-" * 12, "console.log")
+    path.parent.mkdir()
+    error = "CUDA error: uncorrectable ECC error encountered"
+    path.write_text(f"[rank1]: RuntimeError: {'x' * before} {error} {'y' * after}\n")
+    [proof] = [line for line in command("why", path, status=1)[0].splitlines() if line.startswith("  proof ")]
+    _, quotation = proof.split(f" {path}:1: ")
+    assert "uncorrectable ECC error" in quotation and len(quotation) < 150

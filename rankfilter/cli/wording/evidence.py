@@ -1,12 +1,16 @@
-"""A line for each reason that a rule can give."""
+"""The words for a verdict's evidence: a line for each reason that a rule can give, and quotations from the logs."""
 
 import os
 import signal
+import string
 
 from rankfilter.identity.ranks import named
 from rankfilter.read.why.evidence import Call
 from rankfilter.read.why.frames import Collective
+from rankfilter.read.why.signs import signs_in
 from rankfilter.read.why.verdict import Finding, Reason
+
+_QUOTATION_LENGTH = 140
 
 LINES = {
     Reason.RAISED: "{ranks} had an error that is not a timeout or a lost connection",
@@ -90,3 +94,14 @@ def _in_words(name: str, value: object) -> str:
 
 def signal_name(status: int) -> str:
     return next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+
+
+def quotation_of(line: str) -> str:
+    """The beginning of a long line, or else the part with a known message. No number is cut, which would change it."""
+    matches = (sign.regex.search(line) for sign, _ in signs_in(line))
+    start, end = next((match.span() for match in matches if match), (0, 0))
+    if start and end > _QUOTATION_LENGTH:
+        line = f"[...] {line[start:]}"
+    if len(line) <= _QUOTATION_LENGTH:
+        return line
+    return line[:_QUOTATION_LENGTH].rstrip(string.digits).rstrip() + " [...]"
