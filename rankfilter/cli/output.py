@@ -25,9 +25,10 @@ def add_paths(parser: argparse.ArgumentParser) -> None:
 
 
 def as_text(text: str) -> str:
-    """`text` with its control characters spelt out, and its later lines indented."""
+    """`text` without colours, with other control characters spelt out, and with its later lines indented."""
     if text.isprintable():
         return text
+    text = re.sub(r"\x1b\[[\d;]*m", "", text)
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text).replace("\n", "\n    ")
 
 

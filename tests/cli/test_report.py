@@ -208,3 +208,27 @@ def test_long_tracebacks_and_victims_errors_are_folded_until_clicked(browser):
     assert [text in page.inner_text("#log") for text in ("broken", "frame 9", "Traceback")] == [True, False, False]
     page.click("#log summary")
     assert "frame 9" in page.inner_text("#log") and page.locator("#log .victim summary").count() == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "title"),
+    [
+        (lambda rank, step, loss: ("done", {"step": step, **({"lr": 0.1} if rank == 0 else {}), "loss": loss}), "loss"),
+        (lambda rank, step, loss: ("done", {"step": step, "metrics": {"loss": loss}}), "metrics.loss"),
+        (lambda rank, step, loss: (f"\x1b[31mstep: {step:2}  \x1b[32mloss: {loss:9.1f}\x1b[39m", {}), "loss"),
+        (lambda rank, step, loss: (f"iteration {step} | lm loss: {loss:.6E} | lr: 1 |", {}), "lm loss"),
+        (lambda rank, step, loss: (f"step {step} tps: {loss:,}", {}), "tps"),
+        (lambda rank, step, loss: (f"epoch {step // 10} step {step % 10} loss {loss}", {}), "loss"),
+    ],
+    ids=["more fields on rank 0", "nested", "padded, in colours", "several words", "thousands", "steps of an epoch"],
+)
+def test_chart_has_every_step_and_the_right_values_however_they_are_logged(line, title):
+    for number in range(4):
+        rank = Rank(number)
+        for step in range(30):
+            text, fields = line(number, step, 3000 - 100 * step)
+            rank.say(text, **fields)
+    page = page_of()
+    chart = page.partition(f"<figcaption><b>{title}</b>")[2].partition("</figure>")[0]
+    assert re.findall(r">([^<>]+)</text>", chart) == ["100", "3000", "step 0", "29"]
+    assert "x1b" not in page

@@ -11,6 +11,12 @@ WAYS = {
     "field": lambda step, value: ("done", {"step": step, "loss": value}),
     "text": lambda step, value: (f"step {step} loss {float(value)}", {}),
     "dict": lambda step, value: (str({"loss": float(value), "step": step}), {}),
+    "quoted": lambda step, value: (str({"loss": str(float(value)), "step": step}), {}),
+    "padded, in colours": lambda step, value: (f"\x1b[31mstep: {step:2}  \x1b[32mloss: {float(value):7.4f}", {}),
+    "capitals": lambda step, value: (f" iteration {step:8d}/ 100 | loss: {float(value):.6E} | skipped: 0 |", {}),
+    "tensor": lambda step, value: (f"step {step} loss tensor([{float(value)}], grad_fn=<Mean>)", {}),
+    "numpy": lambda step, value: (f"step {step} loss=np.float32({float(value)})", {}),
+    "bar": lambda step, value: (f"Epoch 0:  9%|#  | {step}/99 [loss={float(value)}.0]".replace("2.5.0", "2.5"), {}),
 }
 
 
@@ -41,7 +47,13 @@ def test_first_rank_is_noted_though_the_job_ends_well(way, bad):
 
 @pytest.mark.parametrize("raising", [[0, 1, 2, 3], [0]])
 @pytest.mark.parametrize(
-    "error", ["ValueError: loss is nan", "RuntimeError: probability tensor contains either `inf`, `nan` or element < 0"]
+    "error",
+    [
+        "ValueError: loss is nan",
+        "ValueError: found NaN/Inf",
+        "RuntimeError: probability tensor contains either `inf`, `nan` or element < 0",
+        "RuntimeError: all elements of input should be between 0 and 1",
+    ],
 )
 def test_job_that_fails_of_it_blames_the_first_rank(error, raising):
     for rank, writer in enumerate(job()):
@@ -62,7 +74,11 @@ def test_spell_that_was_survived_is_noted_but_the_lasting_one_is_blamed():
     ):
         writer.crash("ValueError: loss is nan")
     [launch] = launches()
-    assert (launch["culprits"], notes(launch)) == ([3], [("not_finite", "loss", 3, [1])])
+    assert launch["culprits"] == [3]
+    assert [note["summary"] for note in launch["notes"]] == [
+        "The value loss stopped being finite at step 3, first on rank 1. It was finite again later.",
+        "The value loss stopped being finite at step 100, first on rank 3.",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -80,8 +96,8 @@ def test_no_rank_is_blamed_without_cause(error, is_bad, outcome):
 
 
 def test_words_and_bounds_are_no_values():
-    Rank(0, 1).say("checking for nan and inf", timeout="Infinity").say(
-        "step 1 best_loss=inf", max_norm="Infinity"
+    Rank(0, 1).say("checking for nan and inf", timeout="Infinity").say("step 1 best_loss=inf", max_norm="Infinity").say(
+        "config: fill_value=nan"
     ).end()
     assert launches()[0]["notes"] == []
 
@@ -118,6 +134,10 @@ def only_rank_0_logs_the_loss(rank, step):
     return f"step {step} done" + (f" loss={'nan' if step > 15 else 2.5}" if rank == 0 else "")
 
 
+def first_on_rank_1(rank, step):
+    return f"step {step} loss={'nan' if step > 10 - (rank == 1) else 2.5}"
+
+
 def once_on_rank_1(text):
     return lambda rank, step: f"step {step} loss=2.5 {text if (rank, step) == (1, 2) else ''}"
 
@@ -129,8 +149,12 @@ def once_on_rank_1(text):
         (once_on_rank_1("val_auc=nan"), "ValueError: loss is nan"),
         (lambda rank, step: f"step {step}" + ": skipping batch with nan gradients" * (rank == 1), "ValueError: nan"),
         (lambda rank, step: f"step {step} auc={'nan' if rank == 1 else 1}", "TypeError: infinite loader has no len()"),
+        (first_on_rank_1, "FileNotFoundError: No such file or directory: '/models/inf/last.pt'"),
+        (first_on_rank_1, "KeyError: 'kl_divergence'"),
+        (lambda rank, step: f"step {step} loss=2.5 rare_acc={'nan' if rank == 1 else 1}", "ValueError: loss is nan"),
+        (lambda rank, step: f"Epoch {step} loss {'nan' if step > 5 else 2.5}", "ValueError: loss is nan"),
     ],
-    ids=["one rank logs it", "an old one", "prose", "another sense"],
+    ids=["one rank logs it", "an old one", "prose", "another sense", "path", "key", "harmless", "no steps"],
 )
 def test_rank_that_raised_stays_the_culprit_where_the_values_prove_nothing(line, error):
     for rank in range(4):
@@ -139,3 +163,56 @@ def test_rank_that_raised_stays_the_culprit_where_the_values_prove_nothing(line,
             writer.say(line(rank, step))
         writer.crash(error if rank == 2 else "RuntimeError: Connection closed by peer")
     assert launches()[0]["culprits"] == [2]
+
+
+@pytest.mark.parametrize(
+    ("say", "field"),
+    [
+        (lambda writer, step, loss: writer.say("done", step=step, metrics={"loss": loss}), "metrics.loss"),
+        (lambda writer, step, loss: writer.say(f"iteration {step} | lm loss: {loss} | lr: 1 |"), "lm loss"),
+        (lambda writer, step, loss: writer.say(f"epoch {step // 10} step {step % 10} loss {loss}"), "loss"),
+        (
+            lambda writer, step, loss: writer.say(f"step {step} loss {loss}", "ERROR" if loss == "NaN" else "INFO"),
+            "loss",
+        ),
+        (lambda writer, step, loss: writer.say(f"step {step} rare_acc=nan loss={loss}"), "loss"),
+        (
+            lambda writer, step, loss: writer.say(f"step {step} minibatch_loss={loss}".replace("NaN", "inf")),
+            "minibatch_loss",
+        ),
+    ],
+    ids=["nested", "several words", "steps of an epoch", "logged as an error", "beside a harmless one", "no bound"],
+)
+def test_first_rank_is_blamed_however_the_value_is_logged(say, field):
+    for rank in range(4):
+        writer = Rank(rank, at=30 * (rank == 2))
+        for step in range(15):
+            say(writer, step, "NaN" if step >= (9 if rank == 2 else 10) else 2.5)
+        writer.crash("ValueError: loss is nan" if rank == 1 else "RuntimeError: Connection closed by peer")
+    [launch] = launches()
+    assert launch["culprits"] == [2]
+    assert launch["evidence"][0] == f"{field} first stopped being finite on rank 2, at step 9"
+
+
+def test_infinity_in_the_code_that_raised_is_no_complaint():
+    for rank, writer in enumerate(job()):
+        trace = "Traceback ...\n    x.masked_fill(batch['mask'], float('-inf'))\nKeyError: 'mask'"
+        if rank == 1:
+            exception = {"exc_type": "KeyError", "exc_message": "'mask'", "exc_info": trace}
+            writer.say("uncaught KeyError: 'mask'", "CRITICAL", "py.exceptions", **exception)
+        else:
+            writer.crash("RuntimeError: Connection closed by peer")
+    assert [(launch["cause"], launch["culprits"]) for launch in launches()] == [("program", [1])]
+
+
+@pytest.mark.parametrize(("error", "cause"), [("NaN detected in loss", "numerics"), ("timeout is inf", "program")])
+def test_rank_that_raises_before_it_logs_the_value(error, cause):
+    for rank, writer in enumerate(job(is_bad=lambda rank, step: False)):
+        writer.crash(f"ValueError: {error}" if rank == 1 else "RuntimeError: Connection closed by peer")
+    assert [(launch["cause"], launch["culprits"]) for launch in launches()] == [(cause, [1])]
+
+
+def test_summary_names_the_step_to_go_back_before_when_all_ranks_had_it_at_once():
+    for writer in job(is_bad=lambda rank, step: step >= 5):
+        writer.crash("ValueError: loss is nan")
+    assert launches()[0]["summary"] == "All ranks got numbers that are not finite at step 5."

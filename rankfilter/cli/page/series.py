@@ -1,5 +1,6 @@
 """Gathers every rank's value of each numeric field at each step, and the seconds that each step took."""
 
+import collections
 import math
 from array import array
 from collections.abc import Sequence
@@ -7,9 +8,10 @@ from operator import attrgetter, sub
 from typing import Any, NamedTuple
 
 from rankfilter.read.merge.numbers import cut_out
+from rankfilter.read.parse.prefixes import without_colours
 from rankfilter.read.record import STEP_FIELDS, Record, seconds
-from rankfilter.read.why.progress import step_in_fields, step_of
-from rankfilter.read.why.values import NAMED_NUMBER, NOT_FINITE_TEXTS, values_of
+from rankfilter.read.why.progress import epoch_of, step_in_fields, step_of
+from rankfilter.read.why.values import NOT_FINITE_TEXTS, flattened, named_numbers_in, values_of
 
 STEP_TIME = "seconds per step"
 
@@ -26,6 +28,25 @@ class Values(NamedTuple):
     numbers: "array[float]"
 
 
+class _Epochs:
+    """Counts on where the steps begin again with each epoch."""
+
+    def __init__(self) -> None:
+        self._offsets: dict[int, int] = {}  # By epoch.
+        self._offset = self._highest = 0
+
+    def position_of(self, epoch: int | None, step: int) -> int:
+        if epoch is None:
+            return step
+        if epoch not in self._offsets:
+            if self._offset + step < self._highest:
+                self._offset = self._highest + (step == 0)
+            self._offsets[epoch] = self._offset
+        position = self._offsets[epoch] + step
+        self._highest = max(self._highest, position)
+        return position
+
+
 class Series:
     """It keeps every step; or of a long job, every second or fourth and so on."""
 
@@ -34,19 +55,21 @@ class Series:
         self._steps: dict[int, bool] = {}  # In the order in which they came, and whether each is kept.
         self._every, self._seen, self._count = 1, 0, 0
         self._last: dict[str, tuple[dict[int, int], dict[int, float]]] = {}  # By role: each rank's last step and time.
+        self._epochs: dict[str, _Epochs] = collections.defaultdict(_Epochs)  # By role.
 
     def add(self, records: Sequence[Record]) -> None:
         """The records of one event."""
         if (step := step_of(records[0])) is None or None in (ranks := list(map(_rank, records))):
             return
         in_fields, in_text = _columns(records), _columns_in_text(records)
-        with_step = in_text if step_in_fields(records[0]) is None else in_fields
+        with_step = in_text if step_in_fields(records[0]) is None else in_fields or {}
         steps = next((own for name, own in with_step.items() if name in STEP_FIELDS and str(own[0]) == str(step)), None)
-        if len(set(map(str, steps or map(step_of, records)))) > 1:
-            for record in records:
-                self.add([record])
+        if in_fields is None or len(set(map(str, steps or map(step_of, records)))) > 1:
+            for alike in _by_step_and_names(records):
+                self.add(alike)
             return
         role = records[0].origin.role or "default"
+        step = self._epochs[role].position_of(epoch_of(records[0]), step)
         times = self._step_times(role, step, ranks, records)
         if self._keeps(step):
             numeric = {name: own for name, own in in_fields.items() if _is_number(own[0])}
@@ -108,20 +131,34 @@ def _is_number(value: object) -> bool:
     return type(value) in (int, float) or value in NOT_FINITE_TEXTS
 
 
-def _columns(records: Sequence[Record]) -> dict[str, Sequence[Any]]:
-    """By name, the values of the fields that all the records have in the same place."""
+def _by_step_and_names(records: Sequence[Record]) -> list[list[Record]]:
+    groups: dict[object, list[Record]] = {}
+    for record in records:
+        groups.setdefault((step_of(record), *(name for name, _ in flattened(record.fields))), []).append(record)
+    return list(groups.values()) if len(groups) > 1 else [[record] for record in records]
+
+
+def _columns(records: Sequence[Record]) -> dict[str, Sequence[Any]] | None:
+    """By name, the values of the records' fields. None unless all have the same fields in the same order."""
+    rows = list(map(_fields, records))
+    if any(type(value) is dict for _, value in rows[0]):
+        rows = [tuple(flattened(fields)) for fields in rows]
+    if len(set(map(len, rows))) > 1:
+        return None
     columns: dict[str, Sequence[Any]] = {}
-    for column in zip(*map(_fields, records), strict=False):
+    for column in zip(*rows, strict=True):
         names, values = zip(*column, strict=True)
-        if names.count(names[0]) == len(names):
-            columns[names[0]] = values
+        if names.count(names[0]) < len(names):
+            return None
+        columns[names[0]] = values
     return columns
 
 
 def _columns_in_text(records: Sequence[Record]) -> dict[str, Sequence[Any]]:
     """The same for named numbers in the texts, which differ in nothing else."""
-    texts = list(map(_message, records))
-    names = [match[1] for match in NAMED_NUMBER.finditer(texts[0], 0, 1000)]
-    wanted = {*values_of(records[0]._replace(fields=())), *STEP_FIELDS}
-    columns = cut_out(texts, lambda text: [match.span(2) for match in NAMED_NUMBER.finditer(text, 0, 1000)])
+    texts = list(map(without_colours, map(_message, records)))
+    names = [match["name"] for match in named_numbers_in(texts[0])]
+    wanted = {*values_of(records[0]), *STEP_FIELDS}
+    columns = cut_out(texts, lambda text: [match.span("value") for match in named_numbers_in(text)])
+    columns = [[text.replace(",", "") for text in own] if "," in "".join(own) else own for own in columns]
     return {name: column for name, column in zip(names, columns, strict=False) if name in wanted}

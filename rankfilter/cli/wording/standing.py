@@ -89,7 +89,9 @@ def _all_stopped(standing: Standing) -> list[str]:
 def note_line(note: JobNote) -> str:
     step = f" at step {note.step}" if note.step is not None else ""
     if note.kind == "not_finite":
-        return f"The value {note.field} stopped being finite{step}, first on {who(note.ranks)}."
+        later = " It was finite again later." if note.has_recovered else ""
+        when = f"{step}, first" if step else ""
+        return f"The value {note.field} stopped being finite{when} on {who(note.ranks)}.{later}"
     first_line = note.message.strip().partition("\n")[0]
     return f"Only {who(note.ranks)} logged this{step}: {first_line}"
 

@@ -101,9 +101,10 @@ def _what(verdict: Verdict) -> str:
 
 
 def _when(job: Job, verdict: Verdict) -> str:
-    """At the step that the error's own record names, or after the last one that was logged."""
-    if (step := verdict.findings[0].details.get("step")) is not None:
-        return f" at step {step}"
+    """At the step that a finding or the error's own record names, or after the last one that was logged."""
+    for found in verdict.findings:
+        if (step := found.details.get("step")) is not None:
+            return f" at step {step}"
     if verdict.error and (step := step_in_fields(verdict.error.record)) is not None:
         return f" at step {step}"
     for ranks in (verdict.culprits, job.everyone):

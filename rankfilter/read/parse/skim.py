@@ -34,8 +34,9 @@ _HAS_NO_RANK = re.compile(rb'"rank": ?null')
 _NOTES = (b'"lifecycle"', b'"stall"')
 _ERRORS = (b'"ERROR"', b'"CRITICAL"')
 _WARNING = re.compile(rb'"WARNING",([^\n]{0,200})')
-_NOT_FINITE = [re.compile(word + rb"\b") for word in (b"nan", b"NaN", b"inf", b"Infinity")]  # Quicker than one pattern.
-_NAME_AT_THE_END = re.compile(rb"([A-Za-z][\w/.]*)(?: is)?[\\\"' :=-]{1,6}(?:tensor\()?$")
+# Patterns that each begin with plain text are quicker than one for all.
+_NOT_FINITE = [re.compile(word + rb"\b") for word in (b"nan", b"N[aA]N", b"inf", b"I(?:nfinity|NF)")]
+_NAME_AT_THE_END = re.compile(rb"([A-Za-z][\w/.]*)(?: is)?[\\\"' :=-]{1,16}(?:[\w.]+\(\[?-?)?$")
 _STEP_WORDS = (b"step", b"Step", b"iter", b"Iter")
 _JSON_WRITER = re.compile(rb'"rank": ?[\w".]+(?:, ?"local_rank":[^{}\n]{0,300}?"pid": ?\d+)?[,}]')
 _FIRST_SEQ = re.compile(rb'"seq": ?[012],')  # In a container the pid is the same at each launch.

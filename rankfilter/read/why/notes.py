@@ -19,17 +19,30 @@ class JobNote(NamedTuple):
     step: int | None
     message: str
     field: str | None = None  # The value that is not finite.
+    has_recovered: bool = False  # It was finite again later.
 
 
 def notes_of(job: Job, since: str = "") -> list[JobNote]:
     """`since` is the time from which most ranks' files have been read, if that is not their start."""
-    onsets = onsets_in(job)[:_MOST_FIELDS]
-    notes = [JobNote("not_finite", own.ranks, own.step, _about(own), own.field) for own in onsets]
-    return notes + _lone_warnings(job, since)
+    return _not_finite_values(job) + _lone_warnings(job, since)
 
 
-def _about(onset: Onset) -> str:
-    return f"{onset.field} is {values_of(onset.record)[onset.field]}"
+def _not_finite_values(job: Job) -> list[JobNote]:
+    """Where each value first stopped being finite. If it recovered, also where it later stopped for good."""
+    lasting = {onset.field: onset for onset in onsets_in(job, lasting=True)}
+    notes = []
+    for first in onsets_in(job)[:_MOST_FIELDS]:
+        spells = [rank.state.not_finite[first.field] for rank in first.ranks]
+        has_recovered = all(spell.latest_onset is not spell.first for spell in spells)
+        notes.append(_note_of(first, has_recovered))
+        if has_recovered and first.field in lasting:
+            notes.append(_note_of(lasting[first.field], has_recovered=False))
+    return notes
+
+
+def _note_of(onset: Onset, has_recovered: bool) -> JobNote:
+    message = f"{onset.field} is {values_of(onset.record)[onset.field]}"
+    return JobNote("not_finite", onset.ranks, onset.step, message, onset.field, has_recovered)
 
 
 def _lone_warnings(job: Job, since: str) -> list[JobNote]:

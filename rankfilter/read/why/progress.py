@@ -2,6 +2,7 @@
 
 import re
 
+from rankfilter.read.parse.prefixes import without_colours
 from rankfilter.read.record import STEP_FIELDS, Record
 
 _STEP = re.compile(
@@ -16,6 +17,10 @@ _PROGRESS = re.compile(r"(?<![a-z])(?:[Ee]poch|[Ll]oss|[Bb]atch)['\"]?[ :=\[#]{1
 _LOOKED_AT = 500  # Characters.
 
 
+def _beginning_of(record: Record) -> str:
+    return without_colours(record.message[:_LOOKED_AT])
+
+
 def step_in_fields(record: Record) -> int | None:
     for name, value in record.fields:
         if name in STEP_FIELDS and (number := _whole_number(value)) is not None:
@@ -27,12 +32,13 @@ def step_of(record: Record) -> int | None:
     """From a field, or else from the text."""
     if (step := step_in_fields(record)) is not None:
         return step
-    match = _STEP.search(record.message, 0, _LOOKED_AT) or _BAR.match(record.message, 0, _LOOKED_AT)
+    text = _beginning_of(record)
+    match = _STEP.search(text) or _BAR.match(text)
     return int(match[1].replace(",", "")) if match else None
 
 
 def epoch_of(record: Record) -> int | None:
-    match = _EPOCH.search(record.message, 0, _LOOKED_AT)
+    match = _EPOCH.search(_beginning_of(record))
     return int(match[1]) if match else _whole_number(record.field("epoch"))
 
 
@@ -46,4 +52,4 @@ def _whole_number(value: object) -> int | None:
 def is_progress(record: Record) -> bool:
     if record.message.startswith("wandb:"):  # It sums the run up when the process ends.
         return False
-    return step_of(record) is not None or bool(_PROGRESS.search(record.message, 0, _LOOKED_AT))
+    return step_of(record) is not None or bool(_PROGRESS.search(_beginning_of(record)))

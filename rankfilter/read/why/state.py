@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from rankfilter.read.merge.numbers import masked
 from rankfilter.read.record import Origin, Record, level_number
+from rankfilter.read.why.errors import has_exception
 from rankfilter.read.why.evidence import (
     Answer,
     Batch,
@@ -24,6 +25,7 @@ from rankfilter.read.why.evidence import (
     Stack,
     Started,
 )
+from rankfilter.read.why.progress import step_of
 from rankfilter.read.why.sign import Meaning
 from rankfilter.read.why.values import is_bad, may_have_a_bad_value, values_of
 
@@ -160,8 +162,9 @@ class RankState:
         return bool(self.progress) and comes_after(self.progress[-1], record)
 
     def _take_values(self, record: Record) -> None:
-        """An error that quotes a value doesn't tell when that began."""
-        for name, value in () if level_number(record.level) >= logging.ERROR else values_of(record).items():
+        if level_number(record.level) >= logging.ERROR and (has_exception(record) or step_of(record) is None):
+            return  # An error that only quotes a value doesn't tell when that began.
+        for name, value in values_of(record).items():
             known = self.not_finite.get(name)
             if known and comes_after(record, known.latest_onset or known.first):
                 if is_bad(name, value, record):
