@@ -216,3 +216,19 @@ def test_summary_names_the_step_to_go_back_before_when_all_ranks_had_it_at_once(
     for writer in job(is_bad=lambda rank, step: step >= 5):
         writer.crash("ValueError: loss is nan")
     assert launches()[0]["summary"] == "All ranks got numbers that are not finite at step 5."
+
+
+@pytest.mark.parametrize("as_json", [False, True], ids=["text", "JSON"])
+def test_spell_that_was_survived_is_not_blamed_on_a_long_console_either(as_json):
+    writers = [Rank(rank, noted=False, path="job.out") for rank in range(4)]
+
+    def say(rank, text):
+        with open("job.out", "a") as console:
+            writers[rank].say(text) if as_json else print(f"[rank{rank}]: {text}", file=console)
+
+    for step in range(100, 900):
+        for rank in range(4):
+            is_bad = (rank, step) == (1, 300) or step >= (500 if rank == 3 else 501)
+            say(rank, f"step {step} loss {'nan' if is_bad else 2.5}")
+            say(rank, "read a batch")
+    assert notes(launches("job.out")[0]) == [("not_finite", "loss", 300, [1]), ("not_finite", "loss", 500, [3])]

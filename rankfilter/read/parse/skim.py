@@ -4,10 +4,11 @@ These are each writer's first and last lines and last steps, our notes, the erro
 lines where a value stops being finite, and the lines around anything that may be a sign.
 """
 
+import collections
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 from rankfilter.read.input.files import Block
@@ -19,6 +20,7 @@ from rankfilter.read.why.signs import SIGNS
 _AROUND = 8  # Lines before and after one that matters.
 _LAST = 5  # A rank's state keeps no more of its last lines.
 _AFTER_A_FRAME = 400  # Many ranks' tracebacks may be mixed, so a frame's exception may come much later.
+_MOST_VALUES = 100  # Names of values that aren't finite, in one block.
 _FILE_START, _FILE_END = 100, 300
 _IN_A_TRACEBACK = (b"Traceback (most recent", b'", line ')
 _ANCHORS = Anchors(
@@ -96,7 +98,9 @@ def _in_json(data: bytes, writers: set[bytes], errors: bool) -> Iterator[int]:
         yield from islice(_last_lines_with(writer, data), None if errors else 1)
     if writers and errors:
         yield from next(filter(None, (list(_last_lines_with(word, data)) for word in _STEP_WORDS)), ())
-        yield from _where_values_turn(data, has_one_writer=len(writers) == 1)
+        yield from _where_values_turn(
+            data, _lines_with_bad_values(data), lambda start: len(writers) == 1 or _json_writer_at(data, start)
+        )
         yield from _one_of_each_warning(data, has_one_writer=len(writers) == 1)
     marked: list[int] = []
     if writers and b'"rankfilter' in data:
@@ -130,20 +134,41 @@ def _one_of_each_warning(data: bytes, has_one_writer: bool) -> list[int]:
     return [_start_of(data, offset) for offset in kinds.values()]
 
 
-def _where_values_turn(data: bytes, has_one_writer: bool) -> Iterator[int]:
-    """The lines in which a named value stops being finite, each with the line before that has the same name."""
-    last_bad: dict[object, int] = {}
-    for offset in _not_finite_places(data):
-        if name := _NAME_AT_THE_END.search(data, max(0, offset - 60), offset):
-            writer = None if has_one_writer else _JSON_WRITER.search(data, _start_of(data, offset))
-            key, before = (name[1], writer and writer[0]), data.rfind(name[1], 0, _start_of(data, offset))
-            if key not in last_bad or (has_one_writer and last_bad[key] < _start_of(data, before)):
-                yield from (_start_of(data, before), _start_of(data, offset))
-            last_bad[key] = offset
+def _lines_with_bad_values(data: bytes) -> dict[bytes, set[int]]:
+    """By a value's name, the starts of the lines in which it is not finite."""
+    starts: dict[bytes, set[int]] = collections.defaultdict(set)
+    for offset in (match.start() for pattern in _NOT_FINITE for match in pattern.finditer(data)):
+        before = data[max(0, offset - 60) : offset]
+        if name := _name_at_the_end(before.translate(ZEROS)):
+            starts[before[name]].add(_start_of(data, offset))
+    return starts
 
 
-def _not_finite_places(data: bytes) -> list[int]:
-    return sorted(match.start() for pattern in _NOT_FINITE for match in pattern.finditer(data))
+@functools.lru_cache(maxsize=4096)
+def _name_at_the_end(shape: bytes) -> slice | None:
+    """The search is slow, but few shapes recur."""
+    match = _NAME_AT_THE_END.search(shape)
+    return slice(*match.span(1)) if match else None
+
+
+def _where_values_turn(
+    data: bytes, bad_lines: dict[bytes, set[int]], writer_at: Callable[[int], object]
+) -> Iterator[int]:
+    """The lines on either side of where a writer's named value stops being finite, or is finite again."""
+    for wanted, bad in islice(bad_lines.items(), _MOST_VALUES):
+        last_lines: dict[object, int] = {}  # By writer.
+        for start in sorted({_start_of(data, offset) for offset in places_of(wanted, data)}):
+            writer = writer_at(start)
+            if writer not in last_lines:
+                yield start
+            elif (last_lines[writer] in bad) != (start in bad):
+                yield from (last_lines[writer], start)
+            last_lines[writer] = start
+
+
+def _json_writer_at(data: bytes, start: int) -> bytes | None:
+    match = _JSON_WRITER.search(data, start)
+    return match[0] if match else None
 
 
 def _start_of(data: bytes, offset: int) -> int:
@@ -169,8 +194,10 @@ def in_text(lines: list[bytes], disabled: frozenset[str], is_first: bool, is_las
     labels = _labels_pattern(disabled).findall(b"\n" + text)
     warnings = _line_places(text, places_of(b"WARNING", text))
     chosen.update({(labels[place], lines[place].translate(ZEROS)): place for place in warnings}.values())
-    not_finite = list(_line_places(text, _not_finite_places(text)))[::-1]  # Of equal ones, the first stays.
-    chosen.update({(labels[place], lines[place].translate(ZEROS)): place for place in not_finite}.values())
+    if bad_lines := _lines_with_bad_values(text):
+        starts = accumulate((len(line) + 1 for line in lines), initial=0)
+        writers = {start: _TIME.sub(b"", label) for start, label in zip(starts, labels, strict=False)}
+        chosen.update(_line_places(text, _where_values_turn(text, bad_lines, writers.get)))
     for places in (range(count), range(count - 1, -1, -1)):  # Of equal labels the last stays, and then the first.
         by_labels = dict(zip(map(labels.__getitem__, places), places, strict=True))
         chosen.update({_TIME.sub(b"", own): place for own, place in by_labels.items()}.values())
