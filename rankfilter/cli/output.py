@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from rankfilter.read.input.files import Source, opened
 
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")  # Narrower than `without_colours`, so that other escapes are still spelt out.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _MAX_NOTES = 20
 _DIGITS = "0123456789-"
@@ -28,7 +29,7 @@ def as_text(text: str) -> str:
     """`text` without colours, with other control characters spelt out, and with its later lines indented."""
     if text.isprintable():
         return text
-    text = re.sub(r"\x1b\[[\d;]*m", "", text)
+    text = _COLOUR.sub("", text)
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text).replace("\n", "\n    ")
 
 
