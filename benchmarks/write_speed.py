@@ -102,6 +102,11 @@ def calls_with_fields(items):
         log.info("step %d", i, extra={"step": i, "loss": 0.25})
 
 
+def long_calls(text, items):
+    for i in items:
+        log.info("step %d: %s", i, text)
+
+
 def formatted(formatter, kind):
     def work(records):
         for record in records:
@@ -154,14 +159,16 @@ def with_basic_config(**options):
     yield
 
 
-@contextmanager
-def with_a_masking_formatter(**options):
-    class Masking(logging.Formatter):
-        def format(self, record):
-            return super().format(record).replace("secret", "***")
+class Masking(logging.Formatter):
+    def format(self, record):
+        return super().format(record).replace("hunter2", "***")
 
-    with with_basic_config(**options):
-        logging.root.handlers[0].setFormatter(Masking())
+
+@contextmanager
+def with_a_formatter_subclass(set_up):
+    with set_up():
+        logging.root.addHandler(console := logging.StreamHandler())
+        console.setFormatter(Masking("%(asctime)s %(levelname)s %(name)s: %(message)s"))
         yield
 
 
@@ -210,10 +217,10 @@ def written_by_structlog():
         return timed(work, next_steps())
 
 
-def compare(title, ours, peer):
+def compare(title, ours, peer, rounds=ROUNDS):
     if sys.argv[1:] and sys.argv[1] not in title:
         return
-    times = [(ours(), peer()) for _ in range(ROUNDS)]
+    times = [(ours(), peer()) for _ in range(rounds)]
     mine, theirs = (min(side) * 1e6 for side in zip(*times, strict=True))
     print(f"  {title:<52}{mine:7.2f} us {theirs:7.2f} us {mine / theirs:6.2f}")
 
@@ -251,14 +258,23 @@ def main():
     compare("quiet rank: the README's YAML", partial(write, readme_yaml), peer)
     compare("quiet rank: the default set-up", partial(write, partial(default_set_up, log_dir="logs")), peer)
     compare("quiet rank: the same, and basicConfig()", partial(write, partial(with_basic_config, log_dir="logs")), peer)
-    masking = partial(with_a_masking_formatter, log_dir="logs")
-    compare("quiet rank: the same, and a formatter that masks", partial(write, masking), peer)
     compare("structlog, which bypasses logging", written_by_structlog, peer)
 
     print("A call into a file and onto the console, beside two such handlers")
     peer = partial(write, partial(peer_files, "peer.jsonl", "peer-console.log"))
     for title, set_up in [("the default set-up", default_set_up), ("the same, and basicConfig()", with_basic_config)]:
         compare(f"shown rank: {title}", partial(write, partial(shown, partial(set_up, log_dir="logs"))), peer)
+
+    print("A call into a file, where both sides also have a console with a Formatter subclass")
+    ours = partial(with_a_formatter_subclass, partial(default_set_up, log_dir="logs"))
+    theirs = partial(shown, partial(with_a_formatter_subclass, partial(peer_files, "peer.jsonl")))
+    compare("subclass: quiet rank", partial(write, ours), partial(write, theirs))
+    compare("subclass: shown rank", partial(write, partial(shown, ours)), partial(write, theirs))
+
+    print("The same, for a line of token ids that the formatter masks")
+    for count in (70, 700, 7000):
+        work = partial(logged, partial(long_calls, f"hunter2 {[n * 7919 % 50_000 for n in range(count)]}"))
+        compare(f"long line: {count} ids", partial(work, ours), partial(work, theirs), rounds=ROUNDS // 10)
     if not sys.argv[1:]:
         import_cost()
 

@@ -5,25 +5,27 @@
 #SBATCH --time=4:00:00
 #SBATCH --requeue --no-kill --open-mode=append
 
-try=$((${TRIES_BEFORE:-0} + ${SLURM_RESTART_COUNT:-0} + 1))
-logs=logs/$SLURM_JOB_ID-$try
+# All tries share one folder, so that `why` sees the earlier ones. It says when another would not help.
+logs=${LOGS_OF_EARLIER_TRIES:-logs/$SLURM_JOB_ID}
 mkdir -p "$logs"
+touch "$logs/.began"
 
 # The step has less time than the job, so that this script is still there to ask why it ended.
-srun --time=3:55:00 --kill-on-bad-exit rankfilter run --log-dir "$logs" -- "$@" 2>&1 | tee "$logs/console.log"
+srun --time=3:55:00 --kill-on-bad-exit rankfilter run --log-dir "$logs" -- "$@" 2>&1 |
+    tee "$logs/console-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}.log"
 [ "${PIPESTATUS[0]}" = 0 ] && exit 0
 
-rankfilter why "$logs"
-read -r action nodes < <(rankfilter why --json "$logs" | python3 -c '
-import json, sys
-launch = json.load(sys.stdin)["launches"][-1]
-print(launch["action"], ",".join({one["node"].split(".")[0] for one in launch["blamed"] if one["node"]}))')
+if [ -z "$(find "$logs" -name '*.jsonl' -newer "$logs/.began")" ]; then
+    echo "Giving up: the program did not start."
+    exit 1
+fi
 
-if [ "$try" -ge 5 ]; then
-    echo "Giving up after $try tries."
-elif [ "$action" = replace_node ] && [ -n "$nodes" ]; then
+rankfilter why --launch last "$logs"
+read -r action nodes < <(rankfilter why --action "$logs")
+
+if [ "$action" = replace_node ] && [ -n "$nodes" ]; then
     # Slurm can't change the excluded nodes of a job that is running, so this is a new job.
-    export EXCLUDED=${EXCLUDED:+$EXCLUDED,}$nodes TRIES_BEFORE=$try
+    export EXCLUDED=${EXCLUDED:+$EXCLUDED,}$nodes LOGS_OF_EARLIER_TRIES=$logs
     unset SLURM_RESTART_COUNT
     sbatch --exclude="$EXCLUDED" "$0" "$@"
 elif [ "$action" = retry ] || [ "$action" = replace_node ]; then

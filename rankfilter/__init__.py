@@ -9,6 +9,7 @@ from importlib import import_module
 TYPE_CHECKING = False  # Type checkers know this name, and importing `typing` for it takes milliseconds.
 if TYPE_CHECKING:
     from rankfilter import comms, events
+    from rankfilter.cli.loading import Launch, load
     from rankfilter.identity.current import Identity, set_identity, whoami
     from rankfilter.primary.choice import is_primary, primary_only
     from rankfilter.primary.run_once import run_once
@@ -28,6 +29,7 @@ __all__ = [
     "ConsoleHandler",
     "Identity",
     "JsonFormatter",
+    "Launch",
     "PrimaryFailed",
     "RankFileHandler",
     "RankFilter",
@@ -38,6 +40,7 @@ __all__ = [
     "context",
     "events",
     "is_primary",
+    "load",
     "log_errors",
     "primary_only",
     "reset",
@@ -51,6 +54,7 @@ _MODULES = {
     "ConsoleHandler": "write.handlers.console",
     "Identity": "identity.current",
     "JsonFormatter": "write.format.json_formatter",
+    "Launch": "cli.loading",
     "PrimaryFailed": "primary.waiting",
     "RankFileHandler": "write.handlers.rank_file",
     "RankFilter": "write.filter.rank_filter",
@@ -59,6 +63,7 @@ _MODULES = {
     "configure": "startup.configure",
     "context": "write.stamps",
     "is_primary": "primary.choice",
+    "load": "cli.loading",
     "log_errors": "startup.capture.exceptions",
     "primary_only": "primary.choice",
     "reset": "startup.configure",

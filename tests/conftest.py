@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import io
 import logging
@@ -17,18 +18,24 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks through thousands of tests.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("torch") and not importlib.util.find_spec("torch"):
         pytest.skip("torch is not installed")
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
+def isolated(request, tmp_path, monkeypatch):
     """Each test starts in an empty folder, with no rank, and leaves logging as it found it."""
     monkeypatch.chdir(tmp_path)
     variables, clean = dict(os.environ), jobs.environment()
     os.environ.clear()
     os.environ.update(clean)
+    if request.node.get_closest_marker("torch") and not request.node.get_closest_marker("framework"):
+        os.environ.update(jobs.quick_torch())
     root = logging.root
     handlers, level, loggers = root.handlers[:], root.level, set(root.manager.loggerDict)
     yield

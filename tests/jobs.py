@@ -24,7 +24,8 @@ STAMPS = [
     *("role", "node", "pid", "run_id", "seq", "dedup_key"),
 ]
 # Whatever else the machine has, a launcher's variables above all, stays out of the tests.
-KEPT_VARIABLES = ("PATH", "HOME", "LANG", "LC_", "TMP", "PYTHONDONTWRITE", "PYTHONPATH", "PYTEST_", "LD_", "SYSTEMROOT")
+# So does PYTHONDONTWRITEBYTECODE, with which each of a thousand Pythons would compile rankfilter anew.
+KEPT_VARIABLES = ("PATH", "HOME", "LANG", "LC_", "TMP", "PYTHONPATH", "PYTEST_", "LD_", "SYSTEMROOT")
 OFFLINE = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "OMP_NUM_THREADS": "1",
@@ -56,6 +57,12 @@ _OWN_PORTS = itertools.cycle(random.sample(range(_FIRST_PORT, _FIRST_PORT + _POR
 def environment(**variables):
     kept = {name: value for name, value in os.environ.items() if name.startswith(KEPT_VARIABLES)}
     return {**kept, **OFFLINE, **{name: str(value) for name, value in variables.items()}}
+
+
+def quick_torch():
+    """The variables with which a Python imports torch sooner."""
+    folders = [str(ROOT / "tests/site"), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
 
 
 def script(*parts, name="script.py"):
@@ -101,12 +108,12 @@ def under_run(*parts, flags=(), **options):
     return run(*RANKFILTER, "run", *flags, "--", sys.executable, script(*parts), **options)
 
 
-def wait_for(condition, seconds=90):
+def wait_for(condition, seconds=90, every=0.05):
     """What `condition` gives, once that is true."""
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "it did not come to pass in time"
-        time.sleep(0.05)
+        time.sleep(every)
     return found
 
 
@@ -151,6 +158,11 @@ def each_rank():
         os.environ.update(RANK=str(rank), WORLD_SIZE="8", LOCAL_RANK=str(rank % 4), LOCAL_WORLD_SIZE="4")
         os.environ.update(ROLE_NAME=role, ROLE_RANK=str(role_rank), ROLE_WORLD_SIZE=str(role_size))
         yield rank
+
+
+def exhaustive(*values, **options):
+    """A costly case of a parametrized test, which the default run leaves out. Another case must stand for it there."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive, **options)
 
 
 def needs(*modules):

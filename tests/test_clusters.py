@@ -1,6 +1,7 @@
 """`rankfilter run` under real Open MPI, MPICH and Slurm. `.ci/with-slurm` starts a Slurm of two nodes."""
 
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import jobs
-from logs import launches, status
+from logs import launches, status, verdicts
 
 pytestmark = pytest.mark.cluster
 
@@ -78,14 +79,15 @@ def wait_for(condition):
 
 @needs_slurm
 @pytest.mark.parametrize(
-    ("error", "action"),
+    ("error", "actions"),
     [
-        ("no such key", "fix"),
-        ("The server socket has failed to listen", "retry"),
-        ("CUDA error: uncorrectable ECC error encountered", "replace_node"),
+        ("no such key", ["fix"]),
+        ("The server socket has failed to listen", ["retry", "fix"]),
+        ("CUDA error: uncorrectable ECC error encountered", ["replace_node"]),
+        ("CUDA error: unspecified launch failure", ["retry", "replace_node"]),
     ],
 )
-def test_sbatch_recipe_gives_up_requeues_or_excludes_a_node(error, action):
+def test_sbatch_recipe_gives_up_requeues_or_excludes_a_node(error, actions):
     Path("job.sbatch").write_text((jobs.ROOT / "examples/retry.sbatch").read_text().replace("--nodes=4", "--nodes=1"))
     program = jobs.script(f"""
         import os
@@ -98,18 +100,19 @@ def test_sbatch_recipe_gives_up_requeues_or_excludes_a_node(error, action):
     command = ["unshare", "--uts", "sh", "-c", f"hostname $SLURMD_NODENAME; exec python {program}"]
     number = jobs.run("sbatch", "--parsable", "--nodelist=n1", "job.sbatch", *command, env=env).stdout.strip()
 
-    def job():
-        return jobs.run("scontrol", "show", "job", number, env=SLURM).stdout
+    def has_failed():
+        job = jobs.run("scontrol", "show", "job", number, env=SLURM).stdout
+        if "Reason=BeginTime" in job:  # Slurm lets a requeued job wait for two minutes.
+            jobs.run("scontrol", "update", f"job={number}", "StartTime=now", env=SLURM, status=None)
+        return "JobState=FAILED" in job
 
     try:
-        if action == "retry":
-            wait_for(lambda: "Restarts=1" in job())
-        else:
-            wait_for(lambda: "JobState=FAILED" in job())
-        if action == "replace_node":
-            wait_for(Path("done on n2").exists)
+        wait_for(has_failed)
         output = Path(f"slurm-{number}.out").read_text()
-        assert f"(action: {action})" in output and ("Giving up" in output) == (action == "fix")
+        assert re.findall(r"\(action: (\w+)\)", output) == actions and ("Giving up" in output) == ("fix" in actions)
+        if "replace_node" in actions:
+            wait_for(lambda: [launch["verdict"] for launch in launches()] == ["error"] * len(actions) + ["ok"])
+            assert Path("done on n2").exists()
     finally:
         jobs.run("scancel", number, env=SLURM, status=None)
 
@@ -137,13 +140,13 @@ def test_why_reads_what_mpirun_says_of_a_crash(launcher):
 
 
 @needs_slurm
-def test_stacks_are_collected_from_both_nodes_and_shown_anywhere():
+def test_stacks_of_both_nodes_are_shown_anywhere():
     program = jobs.script("""
         import logging, os, time
         def load():
-            while not os.path.exists("go"): time.sleep(0.05)
+            while not os.path.exists("go"): time.sleep(0.3)
         def train():
-            while not os.path.exists("go"): time.sleep(0.05)
+            while not os.path.exists("go"): time.sleep(0.3)
         logging.info("step 1"), print("printed")
         load() if os.environ["SLURM_PROCID"] == "3" else train()
     """)
@@ -154,12 +157,30 @@ def test_stacks_are_collected_from_both_nodes_and_shown_anywhere():
     number = jobs.run(*submit, "--wrap", command, env=SLURM).stdout.strip()
     try:
         wait_for(lambda: sum("printed" in path.read_text() for path in Path().glob("logs/*.jsonl")) == 4)
-        overlap = ["srun", "--overlap", f"--jobid={number}", "--nodes=2", "--ntasks=2", "--ntasks-per-node=1"]
-        answers = jobs.records(jobs.run(*overlap, *on_its_node, "stacks", "--json", "logs", env=SLURM).stdout)
-        assert sorted(answer["unreached"] for answer in answers) == [[0, 1], [2, 3]]
-        assert [row["place"].split()[-1] for row in status()["ranks"]] == ["train", "train", "train", "load"]
+        expected = ["train", "train", "train", "load"]
+        wait_for(lambda: [str(row["place"]).split()[-1] for row in status()["ranks"]] == expected)
+        [answer] = jobs.records(jobs.run(*jobs.RANKFILTER, "stacks", "--json", "logs").stdout)
+        assert ([group["ranks"] for group in answer["groups"]], answer["unreached"]) == ([[3], [0, 1, 2]], [])
         Path("go").touch()
         wait_for(lambda: "JobState=COMPLETED" in jobs.run("scontrol", "show", "job", number, env=SLURM).stdout)
         assert Path(f"slurm-{number}.out").read_text().count("printed") == 1
     finally:
         jobs.run("scancel", number, env=SLURM, status=None)
+
+
+@needs_slurm
+@pytest.mark.torch
+def test_hang_on_two_nodes_is_the_verdict_also_after_scancel():
+    agent = jobs.torchrun(2, "--nnodes=2", "--node-rank=$SLURM_NODEID", jobs.ROOT / "tests/programs/hanging.py", "ddp")
+    run = [*jobs.RANKFILTER, "run", "--stall-after=3", "--", "sh", "-c", "exec " + " ".join(map(str, agent))]
+    number = jobs.run(
+        "sbatch", "--parsable", "--nodes=2", "--wrap", shlex.join([*SRUN, *run]), env=SLURM
+    ).stdout.strip()
+    output = Path(f"slurm-{number}.out")
+    try:
+        wait_for(lambda: output.exists() and output.read_text().count("no progress for") == 4)
+        assert verdicts() == [("stalled", [2])]
+    finally:
+        jobs.run("scancel", number, env=SLURM)
+    wait_for(lambda: "CANCELLED" in jobs.run("scontrol", "show", "job", number, env=SLURM).stdout)
+    assert verdicts(output) == verdicts("logs", output) == [("stalled", [2])]

@@ -17,12 +17,15 @@ import logs
 PAGES = [jobs.ROOT / "README.rst", *sorted((jobs.ROOT / "docs").glob("*.rst"))]
 # By a text in the snippet.
 NOT_HERE = {
+    "- pattern:": "test_own_signs.py reads such a file",
     "python3 -m venv": ".ci/run runs the test command, and test_torchrun.py the example",
     "hydra/job_logging=": "test_survival.py runs it with Hydra",
     "WITH records AS": "test_faults.py runs it",
     "PIVOT": "it has a test of its own below",
+    "rankfilter.load(": "it has a test of its own below",
     "JSONEachRow": "the page says that CI doesn't run it",
     "transforms:": "the page says that it was not run",
+    "kind: Job": "test_kubernetes.py runs its command",
     " ... train.py": "it needs a cluster's addresses; test_clusters.py fills them in",
 }
 # What the snippets take for granted.
@@ -58,9 +61,10 @@ def needs(snippet):
 
 @pytest.mark.torch
 @pytest.mark.parametrize("snippet", snippets("python"))
+@pytest.mark.exhaustive
 def test_python_runs_on_two_ranks(snippet):
     shutil.copy(jobs.EXAMPLE_CONFIG, "logging.yaml")
-    join = "dist.init_process_group('gloo')" * ("init_process_group" not in snippet)
+    join = "dist.init_process_group('gloo'); dist.barrier()" * ("init_process_group" not in snippet)
     in_a_loop = f"for _ in range(1):\n{textwrap.indent(snippet, '    ')}"
     leave = "dist.is_initialized() and dist.destroy_process_group()"
     name = jobs.script(PRELUDE, TRACKERS * ("wandb" in snippet), join, in_a_loop, leave)
@@ -107,6 +111,16 @@ def test_pivot_recipe_gives_each_ranks_latest_loss_at_each_step():
         table = database.sql(re.search(r"   PIVOT .*?\n\n", page, re.DOTALL)[0])
         assert table.columns == ["step", "rank_00000", "rank_00002", "rank_00010"]
         assert table.fetchall() == [(1, 0.5, 2.5, 10.5), pytest.approx((2, 1.0, math.nan, -math.inf), nan_ok=True)]
+
+
+@pytest.mark.framework
+@jobs.needs("pandas", "matplotlib")
+def test_notebook_example_plots_each_ranks_loss():
+    logs.job(range(9), ending="KeyError: 3"), logs.job(range(5, 20), at=100)
+    page = (jobs.ROOT / "docs/reruns.rst").read_text(encoding="utf-8")
+    check = "assert [list(line.get_xydata()[0]) for line in plt.gca().lines] == [[5, 2.5]] * 2"
+    jobs.python(re.search(r"code:: python\n\n((?:   .*\n|\n)+)", page)[1], check, env={"MPLCONFIGDIR": Path.cwd()})
+    assert Path("loss.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_no_recipe_is_left_out():

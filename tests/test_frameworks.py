@@ -1,6 +1,7 @@
 """Programs that don't mention rankfilter, on two ranks under `rankfilter run`."""
 
 import collections
+import itertools
 import re
 import sys
 from pathlib import Path
@@ -29,7 +30,9 @@ def check(text, loggers):
     [error] = [line for line in console if line["local_rank"] == 1]
     assert "an error on rank 1" in error["message"]
     assert set(collections.Counter((line["pid"], line["seq"]) for line in console).values()) == {1}
-    assert not [line for line in other if "a warning from" in line or "an error on" in line]
+    before_torchruns_table = itertools.takewhile(lambda line: "ChildFailedError" not in line, other)
+    assert not [line for line in before_torchruns_table if "a warning from" in line or "an error on" in line]
+    console = [line for line in console if line["logger"] != "rankfilter.why"]  # The launcher's answer quotes it.
     files = [jobs.read(f"logs/default-{rank}.jsonl") for rank in range(2)]
     assert [{line["rank"] for line in file} for file in files] == [{0}, {1}]
     for found, errors in zip([console, *files], [[0, 1], [0], [1]], strict=True):
@@ -68,7 +71,7 @@ def test_lightning(strategy):
 def test_hydra():
     result = jobs.run(*RUN, *jobs.torchrun(2, PROGRAMS / "hydra_app.py", "hydra.run.dir=out"), status=1)
     other = check(result.stdout + result.stderr, ["job"])[1]
-    assert other[:2] == ["Error executing job with overrides: []", "Traceback (most recent call last):"]
+    assert other[:2] == ["[rank1]:Error executing job with overrides: []", "Traceback (most recent call last):"]
     assert "Root Cause (first observed failure):" in other  # torchrun's table is as torchrun prints it.
     [crash] = [line for line in jobs.records(result.stderr) if line["rank"] == 1]
     assert (crash["level"], crash["exc_type"]) == ("CRITICAL", "RuntimeError")
@@ -77,6 +80,7 @@ def test_hydra():
     assert Path("out/hydra_app.log").read_text().count("a warning from job") == 1
 
 
+@pytest.mark.exhaustive
 def test_spawned_rank_has_a_file_though_it_logs_nothing_and_its_crash_is_a_record():
     code = """
         import os, torch, torch.distributed as dist
@@ -98,6 +102,7 @@ def test_spawned_rank_has_a_file_though_it_logs_nothing_and_its_crash_is_a_recor
     assert jobs.read("logs/default-1.jsonl", notes=True)[-1]["cause"] == "AssertionError: broken"
 
 
+@pytest.mark.exhaustive
 def test_log_errors_beats_the_secondary_errors_of_a_slow_clean_up():
     code = """
         import time, rankfilter, torch, torch.distributed as dist

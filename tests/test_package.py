@@ -36,35 +36,49 @@ def test_public_names_are_those_that_were_promised():
     assert set(rankfilter.__all__) == {
         *("whoami", "set_identity", "Identity", "RankFilter", "JsonFormatter", "TextFormatter", "ConsoleHandler"),
         *("RankFileHandler", "context", "configure", "capture", "log_errors", "is_primary", "primary_only"),
-        *("tracker", "run_once", "PrimaryFailed", "comms", "events", "reset"),
+        *("tracker", "run_once", "PrimaryFailed", "comms", "events", "reset", "load", "Launch"),
     }
     assert set(rankfilter.comms.__all__) == {"profile", "Profiler"}
     assert set(rankfilter.events.__all__) == {
         *("emit", "read", "checksum", "Event", "StepEnd", "WeightChecksum", "UnknownEvent", "Entry", "Analyzer"),
         *("RULES", "Finding", "CheckFailed"),
     }
-    assert COMMANDS == ("run", "doctor", "merge", "why", "status", "stacks", "ship", "comms", "check", "report")
+    assert (
+        *("run", "doctor", "merge", "why", "launches", "diff", "status", "stacks", "ship", "comms", "check", "report"),
+        "skill",
+    ) == COMMANDS
     assert all(
         getattr(part, name) for part in (rankfilter, rankfilter.comms, rankfilter.events) for name in part.__all__
     )
 
 
-def test_imports_point_down_and_none_is_of_torch():
-    layers = {"cli": 6, "startup": 5, "primary": 4, "comms": 4, "events": 4, "write": 3, "read": 3}
-    layers |= {"process": 2, "identity": 1, "schema": 0}
-    package, seen = jobs.ROOT / "rankfilter", set()
-    for path in package.rglob("*.py"):
-        if (own := path.relative_to(package).parts[0].removesuffix(".py")) in ("__init__", "__main__"):
+def check_layers(package, rows):
+    """Each row of parts of the package may import only from the rows below it."""
+    layers = {name: -place for place, row in enumerate(rows) for name in row.split()}
+    folder, seen = jobs.ROOT / package.replace(".", "/"), set()
+    for path in folder.rglob("*.py"):
+        if (own := path.relative_to(folder).parts[0].removesuffix(".py")) in ("__init__", "__main__"):
             continue
+        seen.add(own)
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
-                top, part, *_ = f"{prefix}{alias.name}.".split(".")
-                assert top != "torch", path
-                if top == "rankfilter" and part not in (own, ""):  # A config names classes by their public names.
-                    assert layers.get(part, 9) < layers[own], f"{path} imports {prefix}{alias.name}"
-                    seen.add(own)
-    assert seen == layers.keys() - {"schema"}
+                name = prefix + alias.name
+                assert name.split(".")[0] != "torch", path
+                part = name.removeprefix(f"{package}.").split(".")[0]
+                if name.startswith(f"{package}.") and part != own:  # A config names classes by their public names.
+                    assert layers.get(part, 1) < layers[own], f"{path} imports {name}"
+    assert seen == layers.keys()
+
+
+def test_imports_point_down_and_none_is_of_torch():
+    rows = ["cli", "startup", "primary comms events", "write read", "process", "identity signs", "frames schema"]
+    check_layers("rankfilter", rows)
+
+
+def test_imports_point_down_within_the_reading_side():
+    rows = ["ship status diff", "why merge comms", "launches", "evidence", "parse", "input values", "progress"]
+    check_layers("rankfilter.read", [*rows, "record align bars"])
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -89,7 +103,9 @@ def test_yaml_in_the_readme_works(rank, shown):
     assert jobs.messages(jobs.read(f"logs/default-{rank}.jsonl")) == ["info", "error"]
 
 
-@pytest.mark.parametrize("page", [*PAGES, jobs.ROOT / "CONTRIBUTING.rst"], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, jobs.ROOT / "CONTRIBUTING.rst", jobs.ROOT / "CHANGELOG.rst"], ids=lambda page: page.name
+)
 def test_page_is_valid_and_its_links_lead_somewhere(page):
     text = page.read_text(encoding="utf-8")
     plain = re.sub(r"(?m)^\.\. (auto\w+|toctree|py:data)::", "..", text)  # Only Sphinx knows these directives.
@@ -102,4 +118,4 @@ def test_page_is_valid_and_its_links_lead_somewhere(page):
     if page.name == "api.rst":
         parts = (rankfilter, rankfilter.comms, rankfilter.events)
         public = {f"{part.__name__}.{name}" for part in parts for name in part.__all__}
-        assert set(re.findall(r":: (rankfilter\S+)", text)) == public - {"rankfilter.comms", "rankfilter.events"}
+        assert set(re.findall(r":: (rankfilter[\w.]+)", text)) == public - {"rankfilter.comms", "rankfilter.events"}

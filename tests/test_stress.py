@@ -45,6 +45,7 @@ ODD = st.sampled_from(
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_every_record_is_in_a_file_or_counted_and_nothing_hangs():
     assert "counted as lost" in jobs.run(sys.executable, jobs.ROOT / "benchmarks/stress.py", 64_000).stdout
 

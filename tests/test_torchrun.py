@@ -1,5 +1,6 @@
 """The main job, under the real launchers."""
 
+import subprocess
 import sys
 
 import pytest
@@ -33,6 +34,7 @@ def test_example_says_each_line_once_and_loses_no_error():
     check_example(jobs.records(result.stderr), ["default"] * 4)
 
 
+@pytest.mark.exhaustive
 def test_two_agents_with_a_role_each_make_one_job():
     options = [[f"--role={role}", "--rdzv-id=j7"] for role in ("trainer", "reader")]
     console = jobs.records(jobs.two_agents(*options, program=TRAIN))
@@ -40,6 +42,7 @@ def test_two_agents_with_a_role_each_make_one_job():
     assert [(file[0]["local_rank"], file[0]["run_id"]) for file in files] == [(0, "j7"), (1, "j7")] * 2
 
 
+@pytest.mark.exhaustive
 def test_workers_that_sruns_only_task_spawns_are_ranks_and_not_its_children():
     code = """
         import torch, torch.distributed as dist
@@ -58,6 +61,7 @@ def test_workers_that_sruns_only_task_spawns_are_ranks_and_not_its_children():
     assert files[0][1]["dedup_key"] == files[1][1]["dedup_key"]
 
 
+@pytest.mark.exhaustive
 def test_spawned_ranks_are_known_from_their_group_and_compute_no_distributed_tensor():
     name = jobs.script(
         jobs.SET_UP,
@@ -94,3 +98,11 @@ def test_spawned_ranks_are_known_from_their_group_and_compute_no_distributed_ten
     )
     unknown = [name for name in jobs.rank_files() if "unknown" in name]
     assert [jobs.messages(jobs.read(f"logs/{name}")) for name in unknown] == [["before"]] * 2
+
+
+def test_example_that_prints_gives_what_the_readme_shows():
+    readme = (jobs.ROOT / "README.rst").read_text(encoding="utf-8")
+    shown = readme.partition("$ rankfilter run -- torchrun")[2].partition("\n\n")[0].splitlines()[1:]
+    command = [*jobs.RANKFILTER, "run", "--", *jobs.torchrun(3, jobs.ROOT / "examples/prints.py")]
+    console = jobs.run(*command, stderr=subprocess.STDOUT).stdout
+    assert [line for line in console.splitlines() if not line.startswith("[Gloo]")] == [line.strip() for line in shown]

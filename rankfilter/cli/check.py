@@ -8,9 +8,6 @@ examples:
 
 import argparse
 import os
-import sys
-
-import orjson
 
 from rankfilter.cli import output
 from rankfilter.events.analyzer import check_offline
@@ -20,6 +17,7 @@ from rankfilter.identity.ranks import named
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     output.add_paths(parser)
+    output.add_launch(parser, "all")
     parser.add_argument("--json", action="store_true", help="print one JSON object, with every finding")
 
 
@@ -28,9 +26,9 @@ def main(args: argparse.Namespace) -> int:
         if path != "-" and not os.path.exists(path):
             raise ValueError(f"{path}: cannot read it: No such file or directory")
     with output.notes(args) as note:
-        findings = check_offline(args.paths, note)
+        findings = check_offline(args.paths, note, args.launch)
     if args.json:
-        sys.stdout.buffer.write(orjson.dumps({"findings": findings}, option=orjson.OPT_APPEND_NEWLINE))
+        output.print_json({"findings": findings})
     else:
         print("\n".join(map(output.as_text, lines(findings))) or "no findings")
     return int(bool(findings))
@@ -43,6 +41,8 @@ def lines(findings: list[Finding]) -> list[str]:
         steps.setdefault((finding.rule, named(finding.ranks), finding.message), []).append(finding.step)
     result = []
     for (rule, ranks, message), (first, *later) in steps.items():
-        where = ", ".join(filter(None, [f"step {first}" * (first is not None), ranks, rule]))
-        result.append(f"{where}: {message}" + (f" ({len(later) + 1} times, up to step {later[-1]})" if later else ""))
+        step = "" if first is None else f"step {first}"
+        where = ", ".join(filter(None, [step, ranks, rule]))
+        repeats = f" ({len(later) + 1} times, up to step {later[-1]})" if later else ""
+        result.append(f"{where}: {message}{repeats}")
     return result

@@ -18,8 +18,9 @@ from rankfilter.identity.current import detect
 from rankfilter.identity.launchers import Variables
 from rankfilter.process import patches
 from rankfilter.startup import capture, set_up
+from rankfilter.startup.config import check, load, traps
 from rankfilter.startup.configure import build_default, checked_config, reset
-from rankfilter.write import pipeline
+from rankfilter.write import gate
 from rankfilter.write.filter.rank_filter import RankFilter, is_shown
 from rankfilter.write.handlers.base import own_record
 from rankfilter.write.handlers.file_name import literal
@@ -33,20 +34,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     env = Variables(os.environ)
     identity = vars(detect(env).identity)
-    env.text("RANKFILTER_RANKS", "RANKFILTER_LOG_DIR")
-    traps, shown = _default() if args.config is None else _examine(args.config)
+    env.text("RANKFILTER_RANKS", "RANKFILTER_LOG_DIR")  # `env` remembers what was read, and the report lists that.
+    problems, shown = _default() if args.config is None else _examine(args.config)
     report = {
         "identity": identity,
         "variables": {name: value for name, value in env.read.items() if name not in env.doubts},
         "disbelieved": [{"variable": k, "value": env.read[k], "why": why} for k, why in env.doubts.items()],
         "shown": shown,
         "config": args.config,
-        "traps": traps,
+        "traps": problems,
         "patches": [] if shown is None else _patches(args.config),
     }
     # One write, since several ranks may be answering at once.
     print((json.dumps(report) if args.json else _render(report)) + "\n", end="")
-    return 1 if traps else 0
+    return 1 if problems else 0
 
 
 def _default() -> tuple[list[str], bool | None]:
@@ -57,13 +58,7 @@ def _default() -> tuple[list[str], bool | None]:
 
 
 def _examine(path: str) -> tuple[list[str], bool | None]:
-    """The config's traps, and whether it shows this process; None if it is too broken to tell."""
-    from rankfilter.startup.config import (
-        check,
-        load,
-        traps,  # Slow to import, and `run` doesn't need them.
-    )
-
+    """The config's problems, and whether it shows this process; None if it is too broken to tell."""
     try:
         _, config = load.load(path)
     except load.UnreadableConfig:
@@ -86,9 +81,9 @@ def _patches(path: str | None) -> list[str]:
         return []
     with tempfile.TemporaryDirectory() as folder:
         try:
-            set_up.replace(lambda: build_default(None, literal(folder), "json", None), hide_handlers=path is None)
+            set_up.replace(lambda: build_default(None, literal(folder), "json", None, {}), hide_handlers=path is None)
             capture.apply(switches, outlasts_configure=False)
-            pipeline.submit(own_record(logging.INFO, "this opens the file"), files_only=True)
+            gate.submit(own_record(logging.INFO, "this opens the file"), to_others=False)
             return sorted(patches.in_effect())
         finally:
             reset()
@@ -100,13 +95,16 @@ def _render(report: dict[str, Any]) -> str:
         False: "quiet: only its errors, and what the filter's levels allow, reach the console",
         None: "unknown",
     }
+    problems = [_text(problem) for problem in report["traps"]]
+    if report["config"] and not problems:
+        problems = ["none"]
     sections = {
         "identity": [f"{name:<11}{_text(value)}" for name, value in report["identity"].items()],
         "from these variables": [f"{name}={_text(value)}" for name, value in report["variables"].items()],
         "ignored variables": [f"{d['variable']}={_text(d['value'])}: {d['why']}" for d in report["disbelieved"]],
         "this process is": [shown[report["shown"]]],
         "configure and run patch": report["patches"],
-        "problems in the config": [_text(trap) for trap in report["traps"]] or (["none"] if report["config"] else []),
+        "problems in the config": problems,
     }
     return "\n".join(f"{title}\n  " + "\n  ".join(lines) for title, lines in sections.items() if lines)
 

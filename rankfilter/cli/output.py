@@ -10,19 +10,44 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import Any
 
+import orjson
+
+from rankfilter.read.input.cores import usable_cores
 from rankfilter.read.input.files import Source, opened
+from rankfilter.read.launches.launches import parse_launch
+from rankfilter.signs.secrets import scrub
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")  # Narrower than `without_colours`, so that other escapes are still spelt out.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
-_MAX_NOTES = 20
-_DIGITS = "0123456789-"
+_MOST_NOTES = 20
+_BYTES_WORTH_A_BAR = 5_000_000
+_IN_A_RANGE = "0123456789-"
 
 
 def add_paths(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "paths", metavar="PATH", nargs="+", help="a log file, a folder of them, or - for standard input"
     )
+
+
+def add_launch(parser: argparse.ArgumentParser, default: str, **options: Any) -> None:
+    """`default` says in words what the command takes without it."""
+    text = f"a launch's number as `rankfilter launches` lists it, last or all (default: {default})"
+    parser.add_argument("--launch", metavar="N", type=_launch, help=text, **options)
+
+
+def _launch(text: str) -> int | str:
+    try:
+        return parse_launch(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def print_json(value: object) -> None:
+    """As one line of UTF-8, whatever the encoding of stdout."""
+    sys.stdout.buffer.write(orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE))
 
 
 def as_text(text: str) -> str:
@@ -33,11 +58,18 @@ def as_text(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text).replace("\n", "\n    ")
 
 
+def printable(name: str) -> str:
+    """A file's name may have bytes that aren't UTF-8."""
+    return os.fsencode(name).decode(errors="replace")
+
+
 def shortened(text: str, room: int) -> str:
     """`text` without its middle. No number or range is cut, which would name another."""
+    if len(text) > room:
+        text = scrub(text)  # Half of a secret could not be recognised later.
     if len(text) <= room:
         return text
-    return f"{text[: room // 2].rstrip(_DIGITS)} [...] {text[-room // 2 :].lstrip(_DIGITS)}"
+    return f"{text[: room // 2].rstrip(_IN_A_RANGE)} [...] {text[-room // 2 :].lstrip(_IN_A_RANGE)}"
 
 
 def wants_colour() -> bool:
@@ -57,7 +89,9 @@ class Notes(dict[str, None]):
     """Called with a note on the input. It keeps the first few, each once."""
 
     def __call__(self, text: str) -> None:
-        self[text if len(self) < _MAX_NOTES or text in self else "and more of the kind"] = None
+        if len(self) >= _MOST_NOTES and text not in self:
+            text = "and more of the kind"
+        self[text] = None
 
 
 def _say(args: argparse.Namespace, note: str) -> None:
@@ -76,7 +110,7 @@ def notes(args: argparse.Namespace) -> Iterator[Notes]:
     try:
         yield texts
     finally:
-        with suppress(OSError):  # `main` meets it again.
+        with suppress(OSError):  # `main` flushes again, and reports the error.
             sys.stdout.flush()
         for text in texts:
             _say(args, text)
@@ -93,22 +127,23 @@ def without_collecting_garbage() -> Iterator[None]:
 
 
 @contextmanager
-def reading(args: argparse.Namespace, passes: int, bar: bool) -> Iterator[tuple[list[Source], Notes]]:
-    """The input, and the notes on it."""
-    with (
-        notes(args) as note,
-        opened(args.paths, note) as sources,
-        _progress(bar * passes * sum(source.size for source in sources)) as advance,
-    ):
-        yield [replace(source, advance=advance) for source in sources], note
+def reading(
+    args: argparse.Namespace, *, passes: int, may_show_a_bar: bool = True
+) -> Iterator[tuple[list[Source], Notes]]:
+    """The input, and the notes on it. `passes` is how often the command reads it, which the progress bar must know."""
+    with notes(args) as note, opened(args.paths, note) as sources:
+        total = passes * sum(source.size for source in sources)
+        sources = [replace(source, cores=usable_cores()) for source in sources]
+        if may_show_a_bar and sys.stderr.isatty() and total >= _BYTES_WORTH_A_BAR:
+            with _progress_bar(total) as advance:
+                yield [replace(source, advance=advance) for source in sources], note
+        else:
+            yield sources, note
 
 
 @contextmanager
-def _progress(total: int) -> Iterator[Callable[[int], object]]:
-    """A bar on stderr, if that is a terminal and there is much to read."""
-    if not sys.stderr.isatty() or total < 5_000_000:
-        yield int
-        return
+def _progress_bar(total: int) -> Iterator[Callable[[int], object]]:
+    """Shows a bar on stderr, and gives the function that moves it on by so many bytes."""
     from rich.console import Console
     from rich.progress import Progress
 

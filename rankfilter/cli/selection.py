@@ -3,18 +3,22 @@
 import argparse
 import logging
 import re
+from operator import attrgetter
 
+from rankfilter.cli import output
 from rankfilter.cli.times import parse_when
 from rankfilter.identity.ranks import parse_ranks
-from rankfilter.read.launches.process import Launch
+from rankfilter.read.launches.launch import Launch
 from rankfilter.read.merge.fold import Event, Wanted
+from rankfilter.read.progress import step_of
 from rankfilter.read.record import Record, level_number
-from rankfilter.read.why.progress import step_of
 
-_STEPS = re.compile(r"(\d{1,18})?\s*(-|\.\.|:)?\s*(\d{1,18})?", re.ASCII)
+_STEPS = re.compile(r"(?P<first>\d{1,18})?\s*(?:(?P<dash>-|\.\.|:)\s*(?P<last>\d{1,18})?)?", re.ASCII)
+_NO_LAST_STEP = 1 << 62
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    output.add_launch(parser, "all")
     parser.add_argument("--rank", metavar="R", help="only these ranks: 3, 0-3,8 or last")
     parser.add_argument("--role", metavar="R", action="append", help="only this role; may be repeated")
     parser.add_argument("--level", metavar="L", help="only this level and above; a line without one counts as INFO")
@@ -36,18 +40,15 @@ class Selection:
     def __init__(self, args: argparse.Namespace) -> None:
         self._ranks = None if args.rank is None else parse_ranks(args.rank, "--rank")
         self._least_level = 0 if args.level is None else _level(args.level)
-        self._roles, self._loggers = args.role, tuple(f"{name}." for name in args.logger or ())
+        self._roles = args.role
+        self._loggers = tuple(f"{name}." for name in args.logger or ())
         self._since, self._until = parse_when("--since", args.since), parse_when("--until", args.until)
-        self.since = self.until = ""
+        self.since = self.until = ""  # As timestamps, once `settle_times` has been called.
         self.steps = None if args.step is None else _steps(args.step)
-        if args.tail is not None and not (args.tail.isascii() and args.tail.isdecimal() and len(args.tail) < 10):
-            raise ValueError(f"--tail: cannot read {args.tail!r}; use a number of events, such as 100")
-        self.tail = None if args.tail is None else int(args.tail)
-        try:
-            self._pattern = None if args.grep is None else re.compile(args.grep)
-        except re.error as error:
-            raise ValueError(f"--grep: {args.grep!r} is not a regular expression: {error}") from None
-        self._sizes: dict[Launch, int] = {}
+        self.tail = None if args.tail is None else _tail(args.tail)
+        self._pattern = None if args.grep is None else _pattern(args.grep)
+        self.launch: int | None = None  # Its number, once `last` has been looked up.
+        self._sizes: dict[int, int] = {}  # By a launch's number.
         self._last_steps: dict[object, int] = {}
         self._chooses_records = bool(self._ranks is not None or self._least_level or self._roles or self._loggers)
 
@@ -66,32 +67,50 @@ class Selection:
 
     @property
     def before_folding(self) -> Wanted:
-        """A line without a step belongs to the one before it, so then every line must be seen first."""
-        return self._wants_record if self._chooses_records and not self.steps else None
+        """The test that a record must pass to be folded at all, if there is one.
+
+        With --step, the options that choose records must wait, since a line without a step belongs to the one before
+        it. So must they for plain text, where the lines between two equal ones show whether they are copies.
+        """
+        if self._chooses_records and not self.steps:
+            return lambda record, launch: record.origin.text is not None or self._wants_record(record, launch)
+        if self.launch:
+            return lambda _, launch: launch.number == self.launch
+        return None
 
     def of(self, events: list[Event]) -> list[Event]:
-        """These apply after folding: taking single lines away first would put the ranks out of step."""
+        """What is chosen of folded events. Taking single lines away first would put the ranks out of step."""
         if self.steps:
-            events = [own for event in events if self._is_in_steps(event) and (own := self._narrowed(event)).records]
-        return list(filter(self._wants_event, events)) if self.since or self.until or self._pattern else events
+            events = [event for event in events if self._is_in_steps(event, self.steps)]
+        if self._chooses_records:
+            events = [event for event in map(self._narrowed, events) if event.records]
+            events.sort(key=attrgetter("time"))
+        if self.since or self.until or self._pattern:
+            events = list(filter(self._wants_event, events))
+        return events
 
     def _wants_record(self, record: Record, launch: Launch) -> bool:
         origin = record.origin
         if self._ranks is not None:
-            if launch not in self._sizes:
-                self._sizes[launch] = launch.world_size or max(launch.ranks, default=0) + 1
-            if not self._ranks.holds((origin.rank, origin.world_size or self._sizes[launch], False)):
+            if launch.number not in self._sizes:
+                self._sizes[launch.number] = launch.least_size
+            size = origin.world_size or self._sizes[launch.number]
+            if not self._ranks.holds((origin.rank, size, False)):
                 return False
         return (
-            level_number(record.level) >= self._least_level
+            self.launch in (None, launch.number)
+            and level_number(record.level) >= self._least_level
             and (not self._roles or (origin.role or "default") in self._roles)
             and (not self._loggers or f"{record.logger}.".startswith(self._loggers))
         )
 
     def _narrowed(self, event: Event) -> Event:
-        return event._replace(records=[record for record in event.records if self._wants_record(record, event.launch)])
+        records = [record for record in event.records if self._wants_record(record, event.launch)]
+        if len(records) == len(event.records):
+            return event
+        return event._replace(records=records, time=min((record.time for record in records), default=""))
 
-    def _is_in_steps(self, event: Event) -> bool:
+    def _is_in_steps(self, event: Event, steps: range) -> bool:
         """By a record's own step, or else by the last of its rank, or else by the last of its launch."""
         last, launch, found = self._last_steps, event.launch.number, False
         for record in event.records:
@@ -99,7 +118,8 @@ class Selection:
             if (step := step_of(record)) is not None:
                 last[rank] = last[launch] = step
             step = last.get(rank, last.get(launch))
-            found |= step is not None and step in (self.steps or ())
+            if step is not None and step in steps:
+                found = True  # The other records' steps must still be noted.
         return found
 
     def _wants_event(self, event: Event) -> bool:
@@ -124,8 +144,22 @@ def _level(text: str) -> int:
 
 def _steps(text: str) -> range:
     match = _STEPS.fullmatch(text.strip())
-    if match and (match[1] or match[3]) and (match[2] or not match[3]):
-        first = int(match[1] or 0)
-        if steps := range(first, (int(match[3] or 1 << 62) if match[2] else first) + 1):
-            return steps
+    if match and (match["first"] or match["last"]):
+        first = int(match["first"] or 0)
+        last = int(match["last"] or _NO_LAST_STEP) if match["dash"] else first
+        if first <= last:
+            return range(first, last + 1)
     raise ValueError(f"--step: cannot read {text!r}; use a step or a rising range, such as 40, 40-50 or 40-")
+
+
+def _tail(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,9}", text):
+        raise ValueError(f"--tail: cannot read {text!r}; use a number of events, such as 100")
+    return int(text)
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except (re.error, OverflowError) as error:
+        raise ValueError(f"--grep: {text!r} is not a regular expression: {error}") from None

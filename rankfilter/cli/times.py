@@ -10,7 +10,9 @@ from rankfilter.read.record import parse_time, seconds, timestamp
 _DAY = 86_400
 _UNITS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hr": 3600, "hour": 3600}
 _UNITS |= {"d": _DAY, "day": _DAY, "w": 7 * _DAY, "week": 7 * _DAY}
-_AMOUNT = re.compile(rf"(\d{{1,9}}(?:\.\d+)?) ?({'|'.join(sorted(_UNITS, key=len, reverse=True))})(?:(?<=\w\w)s)? ?")
+_UNIT = "|".join(sorted(_UNITS, key=len, reverse=True))
+_PLURAL = r"(?<=[a-z]{2})s"  # As in `10 mins`. It needs a word before it, since `10ms` are no minutes.
+_AMOUNT = re.compile(rf"(\d{{1,9}}(?:\.\d+)?) ?({_UNIT})(?:{_PLURAL})? ?")
 _AGO = re.compile(rf"(?:{_AMOUNT.pattern})+(?:ago)?")
 _CLOCK = re.compile(r"\d\d?:\d\d.*")
 
@@ -19,13 +21,14 @@ class When(NamedTuple):
     time: str  # As a `timestamp`. For a time without its day, on some day.
     needs_a_day: bool = False
 
-    def timestamp(self, end: str, may_be_future: bool) -> str:
+    def timestamp(self, end: str, *, may_be_future: bool) -> str:
         """A time without its day is the last such time up to six hours after `end`, the logs' last time."""
         if not self.needs_a_day:
             return self.time
         now = time.time()
         latest = (seconds(end) or now) + _DAY / 4
-        latest = latest if may_be_future else min(latest, max(now, seconds(end)))
+        if not may_be_future:
+            latest = min(latest, max(now, seconds(end)))
         return timestamp(latest - (latest - seconds(self.time)) % _DAY)
 
 
@@ -38,7 +41,8 @@ def parse_when(flag: str, text: str | None) -> When | None:
         ago = sum(float(amount) * _UNITS[unit] for amount, unit in _AMOUNT.findall(words))
         return When(timestamp(max(0.0, time.time() - ago)))
     needs_a_day = bool(_CLOCK.fullmatch(words))
-    full = f"2000-01-01T{'0' * (words.index(':') == 1)}{text.strip()}" if needs_a_day else text
+    padding = "0" if words.find(":") == 1 else ""  # As in 9:30.
+    full = f"2000-01-01T{padding}{text.strip()}" if needs_a_day else text
     if found := parse_time(full, datetime.timezone.utc):
         return When(found, needs_a_day)
     raise ValueError(

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
+from rankfilter.identity.current import C10D
 from rankfilter.identity.ranks import as_ranges
 from rankfilter.process import lifetime
 from rankfilter.read.comms.bandwidth import POINT_TO_POINT
@@ -21,10 +22,10 @@ from rankfilter.read.comms.bandwidth import POINT_TO_POINT
 class Group:
     name: str  # torch's, which is the same on all its ranks.
     ranks: list[int]
-    text: str
+    text: str  # The ranks as ranges, such as "0-3,8".
     numbers: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
     latest: "Call | None" = None
-    without_future: set[str] = field(default_factory=set)
+    without_future: set[str] = field(default_factory=set)  # The ops for which its backend has none.
 
 
 @dataclass(eq=False, slots=True)
@@ -58,13 +59,20 @@ def group_of(process_group: Any) -> Group:
     if (group := _group_of.get(process_group)) is None:
         try:
             ranks = sys.modules["torch.distributed"].get_process_group_ranks(process_group)
-            name = process_group.group_name
+            name = _name_of(process_group)
         except (KeyError, ValueError, RuntimeError):  # One that was made without torch.distributed's knowledge.
             ranks, name = list(range(process_group.size())), "unnamed"
         text = as_ranges(ranks)
         numbers = counters.setdefault((name, text), itertools.count(1))
         group = _group_of[process_group] = Group(name, ranks, text, numbers)
     return group
+
+
+def _name_of(process_group: Any) -> str:
+    if hasattr(process_group, "group_name"):
+        return str(process_group.group_name)
+    # torch 2.1 tells it only through a private function.
+    return str(sys.modules[C10D]._get_process_group_name(process_group))
 
 
 def latest() -> list[Call]:
@@ -75,7 +83,12 @@ def latest() -> list[Call]:
 
 def begin(op: str, size: int, group: Group, before: Call | None = None) -> Call:
     is_collective = op not in POINT_TO_POINT
-    number = before.number if before else next(group.numbers) if is_collective else 0
+    if before:
+        number = before.number
+    elif is_collective:
+        number = next(group.numbers)
+    else:
+        number = 0
     call = Call(op, size, group, number, threading.get_ident(), perf_counter(), before=before)
     under_way[call] = call.start
     if is_collective:
@@ -87,7 +100,8 @@ def end(call: Call, latency: float | None) -> None:
     """`latency` is None if it is unknown."""
     if earlier := call.before:
         call.start, call.stalled, call.before = earlier.start, call.stalled or earlier.stalled, None
-        latency = latency and latency + (earlier.latency or 0)
+        if latency and earlier.latency:
+            latency += earlier.latency
     call.latency = latency
     if not call.parts_left:
         ended.append(call)
@@ -95,7 +109,7 @@ def end(call: Call, latency: float | None) -> None:
 
 
 def drop(call: Call) -> None:
-    """It failed, and so says nothing of the op's speed."""
+    """It no longer counts as under way: it has failed, or nobody waits for it yet."""
     under_way.pop(call, None)
 
 

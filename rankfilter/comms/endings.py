@@ -19,7 +19,7 @@ _latest = threading.local()
 _patches = Patches()
 
 
-def by_future(call: Call, work: Any, now: bool) -> bool:
+def by_future(call: Call, work: Any, *, caller_waits: bool) -> bool:
     """Time the call by its future. False if it has none, as gloo's send, recv and reduce_scatter don't."""
     if call.op in call.group.without_future:
         return False
@@ -28,12 +28,12 @@ def by_future(call: Call, work: Any, now: bool) -> bool:
     except RuntimeError:
         call.group.without_future.add(call.op)
         return False
-    if not now:
-        by_callback(call, future)
-    else:  # The caller is about to wait anyway, and will get any error then. This spares a change of thread.
+    if caller_waits:  # Waiting here spares a change of thread. The caller's own wait will raise any error.
         with suppress(Exception):
             work.wait()
         _done(call, future)
+    else:
+        by_callback(call, future)
     return True
 
 
@@ -68,7 +68,7 @@ def wait_for_callbacks(limit: float) -> None:
     deadline = perf_counter() + limit
     while _awaited and perf_counter() < deadline:
         time.sleep(0.002)
-    if calls.counters:
+    if calls.counters:  # There have been calls, whose tensors gloo may still be freeing.
         time.sleep(0.02)
 
 

@@ -53,7 +53,7 @@ def started(call: Call, process_group: Any, device: Any) -> None:
             process_group._enable_collectives_timing()
 
 
-def launched(call: Call, work: Any, device: Any, output_stays: bool) -> None:
+def launched(call: Call, work: Any, device: Any, *, output_stays: bool) -> None:
     """`output_stays` if the caller keeps the tensors in any case, as DDP does its buckets."""
     queue = _pending[device, call.group.name, call.peer]
     first, call.first_event = call.first_event, None

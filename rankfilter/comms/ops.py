@@ -9,7 +9,9 @@ class Op(NamedTuple):
     chunk: bool = False  # Those are one rank's part of the whole buffer.
 
     def bytes_of(self, tensors: Any, group_size: int) -> int:
-        return 0 if self.argument is None else _bytes(tensors) * (group_size if self.chunk else 1)
+        if self.argument is None:
+            return 0
+        return _bytes(tensors) * group_size if self.chunk else _bytes(tensors)
 
 
 # The dispatcher's `c10d::` operators, through which all traffic passes.
@@ -26,6 +28,7 @@ OPERATORS = {
     "alltoall_": Op("all_to_all", 1),
     "alltoall_base_": Op("all_to_all", 1),
     "gather_": Op("gather", 1, chunk=True),
+    "gather_into_tensor_": Op("gather", 1, chunk=True),
     "scatter_": Op("scatter", chunk=True),
     "broadcast_": Op("broadcast"),
     "reduce_": Op("reduce"),
@@ -46,6 +49,7 @@ OBJECT_FUNCTIONS = {
     "recv_object_list": 2,
 }
 
+# The functions of torch.distributed, which the fallback wraps.
 FUNCTIONS = {
     **{name: Op(name) for name in ("all_reduce", "all_gather", "broadcast", "reduce", "send", "recv")},
     **{name: Op(name, None) for name in ("barrier", "monitored_barrier", *OBJECT_FUNCTIONS)},
@@ -53,7 +57,7 @@ FUNCTIONS = {
     **dict.fromkeys(("all_gather_single", "all_gather_into_tensor", "all_gather_coalesced"), Op("all_gather")),
     **dict.fromkeys(("reduce_scatter", "reduce_scatter_single", "reduce_scatter_tensor"), Op("reduce_scatter", 1)),
     **dict.fromkeys(("all_to_all", "all_to_all_single"), Op("all_to_all", 1)),
-    "gather": Op("gather", chunk=True),
+    **dict.fromkeys(("gather", "gather_single", "gather_into_tensor"), Op("gather", chunk=True)),
     "scatter": Op("scatter", chunk=True),
     "isend": Op("send"),
     "irecv": Op("recv"),

@@ -11,13 +11,16 @@ from rankfilter.process.imports import after_import
 from rankfilter.process.notices import warn
 from rankfilter.process.patches import Patches
 from rankfilter.read.comms.bandwidth import OpStats
+from rankfilter.schema import DEFAULT_STALL_AFTER
 
 _lock = threading.RLock()
 _waiting_for_torch, _in_torch = Patches(), Patches()
 _warned = False
 
 
-def profile(ops: Iterable[str] | None = None, verbose: bool = False, stall_after: float | None = 300) -> "Profiler":
+def profile(
+    ops: Iterable[str] | None = None, verbose: bool = False, stall_after: float | None = DEFAULT_STALL_AFTER
+) -> "Profiler":
     """A profiler of this rank's collectives. Use it in a ``with`` block, or call its `start` and `stop`.
 
     Start it at the same point of the program on every rank, since calls are matched by counting them.
@@ -26,15 +29,20 @@ def profile(ops: Iterable[str] | None = None, verbose: bool = False, stall_after
     :param verbose: also log each call, at INFO.
     :param stall_after: seconds after which a call that is still open is logged as an ERROR; None for never.
     """
-    names = None if ops is None else [ops] if isinstance(ops, str) else list(ops)
-    for name in names or ():
+    wanted = None if ops is None else _parse_ops(ops)
+    if stall_after is not None and not (type(stall_after) in (int, float) and stall_after > 0):
+        raise ValueError(f"stall_after: expected a number of seconds above 0, or None, got {stall_after!r}")
+    return Profiler(recorder.Listener(wanted, verbose=bool(verbose), stall_after=stall_after or math.inf))
+
+
+def _parse_ops(ops: Iterable[str]) -> set[str]:
+    """The name of a function, such as all_gather_into_tensor, stands for the op that it counts as."""
+    names = [ops] if isinstance(ops, str) else list(ops)
+    for name in names:
         if not isinstance(name, str) or name not in FUNCTIONS:
             known = ", ".join(sorted({op.name for op in FUNCTIONS.values()}))
             raise ValueError(f"ops: cannot read {name!r}; use some of {known}")
-    if stall_after is not None and not (type(stall_after) in (int, float) and stall_after > 0):
-        raise ValueError(f"stall_after: expected a number of seconds above 0, or None, got {stall_after!r}")
-    wanted = None if names is None else {FUNCTIONS[name].name for name in names}
-    return Profiler(recorder.Listener(wanted, bool(verbose), stall_after or math.inf))
+    return {FUNCTIONS[name].name for name in names}
 
 
 class Profiler:
@@ -63,7 +71,7 @@ class Profiler:
 
     def summary(self) -> list[OpStats]:
         """This rank's calls that have ended, by op, size and group, the most time first. It is no collective."""
-        return recorder.rows(self._listener)
+        return recorder.summary(self._listener)
 
     def __enter__(self) -> "Profiler":
         return self.start()

@@ -15,8 +15,8 @@ from rankfilter.process import lifetime
 from rankfilter.process.notices import warn
 from rankfilter.read.comms.bandwidth import OpStats, Table
 from rankfilter.schema import COMMS_LOGGER
-from rankfilter.write import pipeline
-from rankfilter.write.handlers import lifecycle
+from rankfilter.write import gate
+from rankfilter.write.handlers import ending
 from rankfilter.write.handlers.base import own_record
 
 _BATCH_SECONDS = 1.0
@@ -41,9 +41,9 @@ _thread: threading.Thread | None = None
 _wake = threading.Event()
 _broken = False
 _epoch = perf_counter()
-_rows: list[list[Any]] = []
-_kinds: dict[tuple[Any, ...], int] = {}
-_entered: list[list[Any]] = []
+_rows: list[list[Any]] = []  # The next batch, with one row for each call.
+_kinds: dict[tuple[Any, ...], int] = {}  # The number by which those rows name an op, a size and a group.
+_entered: list[list[Any]] = []  # Each group's latest collective, as the last batch had it.
 
 
 def is_on() -> bool:
@@ -54,6 +54,7 @@ def is_on() -> bool:
     if _thread is None:
         _thread = threading.Thread(target=_watch, args=(_wake,), name="rankfilter.comms", daemon=True)
         _thread.start()
+        lifetime.watch_childs_exit()  # A forked rank may end before the first batch has opened its file.
     if len(calls.ended) > 10 * _BATCH_CALLS:  # The thread can't keep up, and memory must stay flat.
         count()
     return True
@@ -89,9 +90,10 @@ def _restart() -> None:
 def _watch(stop: threading.Event) -> None:
     written = perf_counter()
     try:
-        while not _broken and (now := listeners[:]):
-            limit = min(listener.stall_after for listener in now)
-            if stop.wait(max(0.01, min(limit / 4, 0.05 if any(x.verbose for x in now) else 0.25))):
+        while not _broken and (active := listeners[:]):
+            limit = min(listener.stall_after for listener in active)
+            usual_sleep = 0.05 if any(listener.verbose for listener in active) else 0.25
+            if stop.wait(max(0.01, min(limit / 4, usual_sleep))):
                 return
             count()
             if perf_counter() - written >= min(_BATCH_SECONDS, limit / 2):
@@ -120,10 +122,12 @@ def count() -> None:
 
 def _add_row(call: Call, size: int | None) -> None:
     kind = _kinds.setdefault((call.op, size, call.group.name, call.group.text), len(_kinds))
-    in_background = not call.number and call.thread != threading.main_thread().ident  # As a listener's recv is.
-    start, latency, waited = int((call.start - _epoch) * 1e6), call.latency, 0 if in_background else call.waited
-    times = start, latency and round(latency * 1e6), waited and round(waited * 1e6)
-    _rows.append([kind, call.number, *times, int(call.follows)])
+    start = int((call.start - _epoch) * 1e6)  # All three times are in microseconds.
+    latency = None if call.latency is None else round(call.latency * 1e6)
+    waited = None if call.waited is None else round(call.waited * 1e6)
+    if not call.number and call.thread != threading.main_thread().ident:
+        waited = 0  # A send or recv on a background thread doesn't hold the rank up.
+    _rows.append([kind, call.number, start, latency, waited, int(call.follows)])
     if len(_rows) >= _BATCH_CALLS:
         _write()
 
@@ -142,7 +146,7 @@ def _write() -> None:
             batch = {"kinds": list(_kinds), "calls": _rows, "entered": entered}
             _entered, _kinds, _rows = entered, {}, []
             record = own_record(logging.INFO, "timings of collectives", COMMS_LOGGER, comms=batch)
-            pipeline.file_data(record, "comms")
+            gate.file_data(record, "comms")
 
 
 def flush() -> None:
@@ -155,7 +159,7 @@ def flush() -> None:
         give_up(error)
 
 
-def rows(listener: Listener) -> list[OpStats]:
+def summary(listener: Listener) -> list[OpStats]:
     with _lock:
         flush()
         return listener.table.rows()
@@ -166,7 +170,7 @@ def _at_exit() -> None:
     processes = sys.modules.get("multiprocessing")
     is_forked = processes and processes.parent_process() and processes.get_start_method(allow_none=True) != "spawn"
     if not is_forked:  # Such a child leaves without shutting Python down.
-        endings.wait_for_callbacks(_FAILING_SECONDS if lifecycle.fatal_error() else math.inf)
+        endings.wait_for_callbacks(_FAILING_SECONDS if ending.fatal_error() else math.inf)
     flush()
     _wake.set()
 

@@ -18,20 +18,17 @@ def report(limit: float) -> None:
     if all(now - since < limit for since in calls.under_way.copy().values()):
         return
     unknown = gpu.read_events_from_a_side_thread()
-    seen = set()
+    oldest: dict[object, tuple[Call, float]] = {}
     for call, since in calls.under_way.copy().items():
-        if (
-            (key := (call.group, call.peer)) not in seen
-            and not (call.stalled or call in unknown)
-            and now - since >= limit
-        ):
+        oldest.setdefault((call.group, call.peer), (call, since))
+    for call, since in oldest.values():
+        if now - since >= limit and not call.stalled and call not in unknown:
             call.stalled = True
             _log(logging.ERROR, call, "open", f"is still open after {now - since:.0f} s", _stack(call))
-        seen.add(key)
 
 
 def report_end(call: Call) -> None:
-    _log(logging.WARNING, call, "over", "has ended after all", None)
+    _log(logging.WARNING, call, "over", "has ended after all")
 
 
 def _stack(call: Call) -> str:
@@ -42,12 +39,14 @@ def _stack(call: Call) -> str:
     return "Stack (most recent call last):\n" + "".join(traceback.format_list(shown)).rstrip()
 
 
-def _log(level: int, call: Call, state: str, text: str, stack: str | None) -> None:
+def _log(level: int, call: Call, state: str, text: str, stack: str | None = None) -> None:
     group = call.group
-    which = f"call {call.number} of ranks {group.text}" if call.number else f"with rank {call.peer}"
     fields = {"op": call.op, "bytes": call.bytes, "group": group.text, "group_name": group.name, "call": call.number}
-    if not call.number:
-        fields["peer"], which = call.peer, which.replace("rank None", "any rank")
+    if call.number:
+        which = f"call {call.number} of ranks {group.text}"
+    else:
+        which = "with any rank" if call.peer is None else f"with rank {call.peer}"
+        fields["peer"] = call.peer
     message = f"{call.op} ({which}) {text}"
     # Through root, as a dictConfig may have disabled our logger. Its end goes wherever its beginning went.
     logging.root.handle(

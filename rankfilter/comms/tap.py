@@ -24,7 +24,8 @@ _parts = threading.local()  # `last`: the latest part of an object function, and
 
 def install(torch: Any, patches: Patches) -> None:
     """Puts the kernels in. Raises, and changes nothing, if torch lacks a part."""
-    names = [name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")]
+    all_names = torch._C._dispatch_get_all_op_names()
+    names = [name.removeprefix("c10d::") for name in all_names if name.startswith("c10d::")]
     operators = [_Operator(torch, name) for name in names if "process_group" in _parameters(torch, name)]
     if not operators:
         raise LookupError("no c10d operators")
@@ -81,16 +82,11 @@ class _Operator:
             return None
         process_group = self._unbox_group(args[self._group_at])
         op, group = self._op, calls.group_of(process_group)
-        size, last = op.bytes_of(args[op.argument or 0], len(group.ranks)), group.latest
+        size, previous = op.bytes_of(args[op.argument or 0], len(group.ranks)), group.latest
         if (frame := _object_function(caller)) is None:
             call = calls.begin(op.name, size, group)
         else:
-            name, (before, position) = frame.f_code.co_name, getattr(_parts, "last", (None, 0))
-            if not (before and before.op == name and before.parts_left and frame.f_lasti > position):
-                before = None
-            call = calls.begin(name, size, group, before)
-            call.parts_left = (before.parts_left if before else OBJECT_FUNCTIONS[name]) - 1
-            _parts.last = call, frame.f_lasti
+            call = _begin_a_part(frame, size, group)
         call.is_async = args[self._async_at] if self._async_at < len(args) else True  # A default isn't passed.
         if self._peer_at is not None and 0 <= args[self._peer_at] < len(group.ranks):
             call.peer = group.ranks[args[self._peer_at]]
@@ -98,9 +94,10 @@ class _Operator:
         if call.is_async and call.number:
             if not call.caller.endswith(_OPS_FILE):  # DDP's buckets overlap its backward pass; DTensor's block it.
                 call.backward = self._backward_id()
-            if last and last.is_async:
-                overlaps = last in calls.under_way and tensor.is_cpu
-                call.follows = overlaps or call.backward == last.backward != -1
+            if previous and previous.is_async:
+                overlaps = previous in calls.under_way and tensor.is_cpu
+                is_in_the_same_backward = call.backward != -1 and call.backward == previous.backward
+                call.follows = overlaps or is_in_the_same_backward
         if tensor.is_cuda:
             gpu.started(call, process_group, tensor.device)
         return call
@@ -116,20 +113,32 @@ class _Operator:
             gpu.launched(call, work, tensor.device, output_stays=is_ddps)
         elif not tensor.is_cpu or work is None:
             calls.end(call, None)
-        elif endings.by_future(call, work, now=not call.is_async and call.caller.endswith(_C10D_FILES)):
-            pass
+        elif endings.by_future(call, work, caller_waits=not call.is_async and call.caller.endswith(_C10D_FILES)):
+            pass  # Its future ends it.
         elif call.op in POINT_TO_POINT or not (call.caller.endswith(_OPS_FILE) and self._callback_work):
             endings.by_wait(call, work)
         else:  # Only C++ gets this Work and waits for it, which a Work of ours alone can see.
             calls.drop(call)
-            first = [call]
+            untimed = [call]  # Only the first wait ends it.
 
             def wait(timeout: Any) -> Any:
-                return endings.timed_wait(first.pop(), work.wait, timeout) if first else work.wait(timeout)
+                return endings.timed_wait(untimed.pop(), work.wait, timeout) if untimed else work.wait(timeout)
 
             ours = self._callback_work(wait).boxed()
             return (*result[:-1], ours) if isinstance(result, tuple) else ours
         return result
+
+
+def _begin_a_part(frame: FrameType, size: int, group: calls.Group) -> Call:
+    """An operator of the object function that runs in `frame`. Together they count as one call."""
+    name = frame.f_code.co_name
+    before, position = getattr(_parts, "last", (None, 0))
+    if not (before and before.op == name and before.parts_left and frame.f_lasti > position):
+        before = None  # The function has been called anew.
+    call = calls.begin(name, size, group, before)
+    call.parts_left = (before.parts_left if before else OBJECT_FUNCTIONS[name]) - 1
+    _parts.last = call, frame.f_lasti
+    return call
 
 
 def _first_tensor(values: Any) -> Any:

@@ -32,4 +32,5 @@ else:
         """A rank that only emits doesn't load the reader."""
         if name not in __all__:
             raise AttributeError(f"module 'rankfilter.events' has no attribute {name!r}")
-        return getattr(import_module(f"rankfilter.events.{'reading' if name == 'read' else 'analyzer'}"), name)
+        module = "rankfilter.events.reading" if name == "read" else "rankfilter.events.analyzer"
+        return getattr(import_module(module), name)

@@ -14,7 +14,7 @@ import typing
 import uuid
 from collections import abc
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from rankfilter.events.kinds import Event, UnknownEvent, by_name
 
@@ -23,6 +23,11 @@ _FROM_TEXT = (pathlib.PurePath, uuid.UUID, decimal.Decimal)
 
 class _Misfit(ValueError):
     """The value is not of this type."""
+
+
+class _Field(NamedTuple):
+    hint: Any
+    is_an_argument: bool  # Of the constructor.
 
 
 def decode(name: str, data: Any) -> tuple[Event, dict[str, Any]]:
@@ -34,34 +39,34 @@ def decode(name: str, data: Any) -> tuple[Event, dict[str, Any]]:
 
 
 @functools.cache
-def _fields(kind: Any) -> dict[str, tuple[Any, bool]]:
-    """Each field's type, and whether the constructor takes it."""
+def _fields(kind: Any) -> dict[str, _Field]:
     try:
         hints = typing.get_type_hints(kind)
     except NameError:  # An annotation names something local. The others can still be read.
         hints = {field.name: _hint(kind, field.type) for field in dataclasses.fields(kind)}
-    return {field.name: (hints[field.name], field.init) for field in dataclasses.fields(kind)}
+    return {field.name: _Field(hints[field.name], field.init) for field in dataclasses.fields(kind)}
 
 
 def _hint(kind: Any, annotation: Any) -> Any:
+    """One annotation of the class. `get_type_hints` reads all or none, so it gets a class that has only this one."""
+    holder = type("Holder", (), {"__annotations__": {"field": annotation}, "__module__": kind.__module__})
     try:
-        return typing.get_type_hints(
-            type("_", (), {"__annotations__": {"_": annotation}, "__module__": kind.__module__})
-        )["_"]
+        return typing.get_type_hints(holder)["field"]
     except NameError:
         return Any
 
 
 def _dataclass(kind: Any, data: dict[str, Any]) -> Any:
     fields = _fields(kind)
-    values = {name: _lenient(value, fields[name][0]) for name, value in data.items() if name in fields}
-    result = kind(**{name: value for name, value in values.items() if fields[name][1]})
-    for name in (name for name in values if not fields[name][1]):
-        object.__setattr__(result, name, values[name])
+    values = {name: _lenient(value, fields[name].hint) for name, value in data.items() if name in fields}
+    result = kind(**{name: value for name, value in values.items() if fields[name].is_an_argument})
+    for name, value in values.items():
+        if not fields[name].is_an_argument:
+            object.__setattr__(result, name, value)
     return result
 
 
-def _lenient(value: Any, hint: Any, is_key: bool = False) -> Any:
+def _lenient(value: Any, hint: Any, *, is_key: bool = False) -> Any:
     """A value that doesn't fit its annotation stays as it is."""
     if hint is str:
         return value
@@ -93,19 +98,24 @@ def _typed(value: Any, hint: Any) -> Any:
         return _from_dict(value, kind, arguments)
     if isinstance(value, list):
         return _from_list(value, kind, arguments)
+    return _from_scalar(value, kind)
+
+
+def _from_scalar(value: Any, kind: Any) -> Any:
     if type(value) is kind or (kind is float and type(value) is int):
         return value
     if kind is datetime.timedelta:
         return kind(seconds=value)
-    if isinstance(value, str):
-        if kind is int and len(value) > 18:
-            return int(value)
-        if (kind is float and value in ("NaN", "Infinity", "-Infinity")) or issubclass(kind, _FROM_TEXT):
-            return kind(value)
-        if issubclass(kind, datetime.date | datetime.time):
-            return kind.fromisoformat(value)
-        if kind is bytes:
-            return base64.b64decode(value, validate=True)
+    if not isinstance(value, str):
+        raise _Misfit
+    if kind is int and len(value) > 18:  # `emit` writes one over 64 bits as text.
+        return int(value)
+    if (kind is float and value in ("NaN", "Infinity", "-Infinity")) or issubclass(kind, _FROM_TEXT):
+        return kind(value)
+    if issubclass(kind, datetime.date | datetime.time):
+        return kind.fromisoformat(value)
+    if kind is bytes:
+        return base64.b64decode(value, validate=True)
     raise _Misfit
 
 
@@ -132,4 +142,6 @@ def _from_list(value: list[Any], kind: Any, arguments: tuple[Any, ...]) -> Any:
     if kind is tuple and arguments and arguments[-1] is not ...:
         return tuple(_lenient(item, hint) for item, hint in zip(value, arguments, strict=True))
     items = [_lenient(item, arguments[0] if arguments else Any) for item in value]
-    return (set if issubclass(kind, abc.Set) else list)(items) if inspect.isabstract(kind) else kind(items)
+    if inspect.isabstract(kind):
+        return set(items) if issubclass(kind, abc.Set) else items
+    return kind(items)

@@ -10,10 +10,10 @@ import math
 import sys
 from typing import Any
 
-from rankfilter.events.kinds import BUILT_IN, Event
+from rankfilter.events.kinds import BUILT_IN, Event, WeightChecksum
 from rankfilter.process.notices import warn
 from rankfilter.schema import EVENTS_LOGGER
-from rankfilter.write import pipeline
+from rankfilter.write import gate
 from rankfilter.write.format.values import jsonable, text_of
 from rankfilter.write.handlers.base import own_record
 
@@ -25,11 +25,9 @@ def emit(event: Event) -> None:
 
     It reaches the rank's file whatever the levels, and is never cut. The console gets one short line, without the data.
     """
-    if not isinstance(event, Event) or not (
-        "__dataclass_fields__" in vars(type(event)) or not getattr(type(event), "__annotations__", None)
-    ):
+    if not isinstance(event, Event) or _lacks_its_decorator(type(event)):
         raise TypeError(f"emit: expected a frozen dataclass that derives from Event, got a {type(event).__name__}")
-    name, data = type(event).__name__, _without_long_ints(jsonable(event, _simplified, math.inf))
+    name, data = type(event).__name__, _data_of(event)
     fields = data.items() if isinstance(data, dict) else ()
     message = " ".join([name, *(f"{key}={value}" for key, value in fields if isinstance(value, int | float | str))])
     record = own_record(logging.INFO, message[:_SHORT], EVENTS_LOGGER, event=name, event_data=data)
@@ -38,14 +36,27 @@ def emit(event: Event) -> None:
             record.event_base = base.__name__  # So that it is checked where its own class isn't imported.
     caller = sys._getframe(1)
     record.pathname, record.lineno, record.funcName = caller.f_code.co_filename, caller.f_lineno, caller.f_code.co_name
-    files = pipeline.file_data(record, "event_data")
+    is_saved = gate.file_data(record, "event_data")
     brief = copy.copy(record)
-    if files or len(json.dumps(data)) > 2 * _SHORT:
+    if is_saved:
         del vars(brief)["event_data"]
-        if not files:
-            _warn_once()
+    elif len(json.dumps(data)) > 2 * _SHORT:
+        del vars(brief)["event_data"]
+        _warn_once()
     if logging.getLogger(EVENTS_LOGGER).isEnabledFor(logging.INFO):
-        pipeline.submit(brief)
+        gate.submit(brief, to_files=False)
+
+
+def _lacks_its_decorator(kind: type) -> bool:
+    """Without ``@dataclass``, what the class annotates are no fields, and would be left out."""
+    return "__dataclass_fields__" not in vars(kind) and bool(getattr(kind, "__annotations__", None))
+
+
+def _data_of(event: Event) -> Any:
+    data = jsonable(event, _simplified, math.inf)
+    if isinstance(event, WeightChecksum):  # A tensor may be named like a secret, but its hash must be kept.
+        data["checksums"] = {jsonable(str(name)): jsonable(value) for name, value in event.checksums.items()}
+    return _without_long_ints(data)
 
 
 def _without_long_ints(value: Any) -> Any:

@@ -4,6 +4,7 @@ The hash is CRC-32. It finds every flipped bit, misses another change once in fo
 the standard library that is fast on every processor. It is no defence against an attacker.
 """
 
+import math
 import sys
 import zlib
 from collections.abc import Iterator, Mapping
@@ -41,20 +42,25 @@ def checksum(module_or_state_dict: Any) -> dict[str, str]:
 
 def _tensors(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
     if hasattr(value, "state_dict") and not isinstance(value, Mapping):
-        modules = value.modules() if hasattr(value, "modules") else ()
-        gathers = any(type(module).__name__ == "FullyShardedDataParallel" for module in modules)
-        parameters = value.parameters() if hasattr(value, "named_parameters") else ()
-        if gathers or any(hasattr(parameter, "ds_tensor") for parameter in parameters):
-            value = dict([*value.named_parameters(), *value.named_buffers()])
-        else:
-            value = value.state_dict()
+        value = _local_state(value)
     if isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for key, item in items:
             yield from _tensors(item, (*path, str(key)))
     elif hasattr(value, "to_local"):
         yield path, value.detach().to_local()
     elif hasattr(value, "dtype") and hasattr(value, "shape"):
         yield path, _shard_of(value, ".".join(path)) if "deepspeed" in sys.modules else value
+
+
+def _local_state(owner: Any) -> Any:
+    """Its state dict, unless that would run a collective, as FSDP's does, or lack the values, as under ZeRO-3."""
+    modules = owner.modules() if hasattr(owner, "modules") else ()
+    gathers = any(type(module).__name__ == "FullyShardedDataParallel" for module in modules)
+    parameters = owner.parameters() if hasattr(owner, "named_parameters") else ()
+    if gathers or any(hasattr(parameter, "ds_tensor") for parameter in parameters):
+        return dict([*owner.named_parameters(), *owner.named_buffers()])
+    return owner.state_dict()
 
 
 def _shard_of(tensor: Any, name: str) -> Any:
@@ -94,10 +100,11 @@ def _pieces(tensor: Any) -> Iterator[Any]:
     elif tensor.is_quantized:
         parts = [tensor.dequantize()]
     elif (size := tensor.numel() * tensor.element_size()) > _PIECE_BYTES:
-        parts = list(tensor.chunk(-(-size // _PIECE_BYTES))) if len(tensor) > 1 else [tensor[0]]
+        parts = list(tensor.chunk(math.ceil(size / _PIECE_BYTES))) if len(tensor) > 1 else [tensor[0]]
     elif size and not tensor.is_meta:
         tensor = tensor if tensor.is_contiguous() else tensor.clone()  # torch transposes a dense one 4 times as fast.
         flat = tensor.resolve_conj().resolve_neg().contiguous().cpu()
         yield flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy()
     for part in parts:
-        yield from _pieces(part) if isinstance(part, torch.Tensor) else ()
+        if isinstance(part, torch.Tensor):
+            yield from _pieces(part)

@@ -44,9 +44,8 @@ class StepEnd(Event):
         if not isinstance(self.outcomes, Mapping) or not self.outcomes:
             raise ValueError(f"outcomes: expected each cell's outcome, as in {{0: 'ok'}}, got {self.outcomes!r}")
         for cell, outcome in self.outcomes.items():
-            if not all(
-                one in OUTCOMES for one in (outcome if isinstance(outcome, list | tuple) else [outcome]) or [""]
-            ):
+            of_its_ranks = outcome if isinstance(outcome, list | tuple) else [outcome]
+            if not of_its_ranks or any(one not in OUTCOMES for one in of_its_ranks):
                 raise ValueError(
                     f"outcomes: cannot read {outcome!r} for cell {cell!r}; use 'ok', 'retry', 'error' or a list"
                 )
@@ -67,12 +66,14 @@ class WeightChecksum(Event):
     attempt: int = 0
 
     def __post_init__(self) -> None:
-        _whole_numbers(self, "step", "attempt", *(name for name in ("replica", "shard") if _is_no_name(self, name)))
+        _whole_numbers(self, "step", "attempt")
+        for name in ("replica", "shard"):
+            if not isinstance(getattr(self, name), str | None):
+                _whole_numbers(self, name)
         if self.source not in SOURCES:
             raise ValueError(f"source: cannot read {self.source!r}; use 'trainer' or 'engine'")
-        if not isinstance(self.checksums, Mapping) or not all(
-            isinstance(h, str | int) for h in self.checksums.values()
-        ):
+        hashes = self.checksums
+        if not isinstance(hashes, Mapping) or not all(isinstance(one, str | int) for one in hashes.values()):
             raise ValueError("checksums: expected a hash for each name, as `checksum(model)` gives")
 
 
@@ -87,10 +88,6 @@ class Entry(NamedTuple):
     role: str | None
     timestamp: str
     extra: dict[str, Any]  # Its fields that the class doesn't have here, as from a newer version.
-
-
-def _is_no_name(event: Event, name: str) -> bool:
-    return not isinstance(getattr(event, name), str | None)
 
 
 def _whole_numbers(event: Event, *names: str) -> None:

@@ -1,4 +1,4 @@
-"""Reads events back: all at once, or from files that are still growing."""
+"""Reads events back from rank files."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -29,11 +29,11 @@ def names_of(paths: Paths) -> list[str]:
 
 
 def entry_of(record: Record) -> Entry | None:
-    if (
-        len(record.fields) < 2
-        or not isinstance((fields := dict(record.fields)).get("event"), str)
-        or "event_data" not in fields
-    ):
+    """None unless the record is an event."""
+    if len(record.fields) < 2:  # This spares most records the dict.
+        return None
+    fields = dict(record.fields)
+    if not isinstance(fields.get("event"), str) or "event_data" not in fields:
         return None
     name = fields["event"] if fields["event"] in by_name else str(fields.get("event_base", fields["event"]))
     event, extra = decode(name, fields["event_data"])

@@ -81,6 +81,7 @@ def _groups_with_equal_weights(step: Step, source: str, shard: object) -> list[l
     groups: list[list[Replica]] = []
     for replica, hashes in step.checksums.items():
         if (replica.source, replica.shard) == (source, shard):
+            # Equal checksums are one and the same dict.
             group = next((group for group in groups if step.checksums[group[0]] is hashes), None)
             if group:
                 group.append(replica)
@@ -96,19 +97,19 @@ def _shards(step: Step, source: str) -> list[object]:
 def _minorities(step: Step, source: str) -> Iterator[tuple[list[Replica], str]]:
     for shard in _shards(step, source):
         groups = _groups_with_equal_weights(step, source, shard)
-        awaited = sum((replica.source, replica.shard) == (source, shard) for replica in step.awaited)
+        awaited = _count_awaited(step, source, shard)
         if len(groups) < 2:
             continue
-        right = groups[0] if 2 * len(groups[0]) > sum(map(len, groups)) + awaited else None
+        right = _majority_of(groups, awaited)
         if source == "engine" and _shards(step, "trainer"):  # It tells better than a majority which engines are right.
             fits = [group for group in groups if not _unlike_the_trainer(step, group[0], step.checksums[group[0]])]
-            right = fits[0] if len(fits) == 1 else right
+            if len(fits) == 1:
+                right = fits[0]
         if right:
-            for group in (group for group in groups if group is not right):
-                yield (
-                    group,
-                    f"differs from the others in {_differing(step.checksums[group[0]], step.checksums[right[0]])}",
-                )
+            for group in groups:
+                if group is not right:
+                    where = _differing(step.checksums[group[0]], step.checksums[right[0]])
+                    yield group, f"differs from the others in {where}"
         elif not awaited:
             where = _differing(step.checksums[groups[0][0]], step.checksums[groups[1][0]])
             yield [replica for group in groups for replica in group], f"differ in {where}, {_NO_MAJORITY}"
@@ -116,37 +117,63 @@ def _minorities(step: Step, source: str) -> Iterator[tuple[list[Replica], str]]:
 
 def _unlike_the_trainer(step: Step, engine: Replica, hashes: Hashes) -> str | None:
     """Only tensors that both have are compared. Where the two are sharded otherwise, only the unsplit ones."""
-    everyone, shards = (*step.checksums, *step.awaited, *step.missing), _shards(step, "trainer")
-    trainers, engines = ({one.shard for one in everyone if one.source == source} for source in ("trainer", "engine"))
-    alike = trainers == engines
-    if not shards or (not alike and (len(shards) < len(trainers) or len(_shards(step, "engine")) < len(engines))):
+    trainers, engines = _expected_shards(step, "trainer"), _expected_shards(step, "engine")
+    shards = _shards(step, "trainer")
+    if not shards:
         return None
-    versions: dict[str, list[set[str]]] = collections.defaultdict(list)  # By name and shard, the hashes that are right.
-    for shard in [engine.shard] if alike else shards:
-        groups = _groups_with_equal_weights(step, "trainer", shard)
-        awaited = sum((replica.source, replica.shard) == ("trainer", shard) for replica in step.awaited)
-        if groups and 2 * len(groups[0]) > sum(map(len, groups)) + awaited:
-            groups = groups[:1]
-        elif awaited or not groups:
-            return None
-        for name in hashes.keys() & step.checksums[groups[0][0]].keys():
-            versions[name].append({step.checksums[group[0]].get(name, "") for group in groups})
-    others = (
-        [] if alike else [_groups_with_equal_weights(step, "engine", shard)[0][0] for shard in engines - {engine.shard}]
-    )
-    split = {name for other in others for name in step.checksums[other]}
-    whole = {name: found[0] for name, found in versions.items() if len(found) == 1 and name not in split}
+    if trainers == engines:
+        shards, split = [engine.shard], set[str]()
+    elif len(shards) < len(trainers) or len(_shards(step, "engine")) < len(engines):
+        return None
+    else:
+        split = _tensors_in(step, "engine", engines - {engine.shard})
+    if (right := _right_hashes(step, shards, hashes)) is None:
+        return None
+    whole = {name: by_shard[0] for name, by_shard in right.items() if len(by_shard) == 1 and name not in split}
     if not whole:
         return _NOTHING_IN_COMMON
     names = [name for name in hashes if name in whole and hashes[name] not in whole[name]]
-    return f"differs from the trainer in {_first(names)}" if names else None
+    return f"differs from the trainer in {_first_few(names)}" if names else None
+
+
+def _expected_shards(step: Step, source: str) -> set[object]:
+    """Also those of which no checksum has come."""
+    return {replica.shard for replica in (*step.checksums, *step.awaited, *step.missing) if replica.source == source}
+
+
+def _tensors_in(step: Step, source: str, shards: Iterable[object]) -> set[str]:
+    replicas = [_groups_with_equal_weights(step, source, shard)[0][0] for shard in shards]
+    return {name for replica in replicas for name in step.checksums[replica]}
+
+
+def _right_hashes(step: Step, shards: list[object], wanted: Hashes) -> dict[str, list[set[str]]] | None:
+    """By tensor and shard, the hash of the trainers' majority, or else all of theirs. None if it is too soon to say."""
+    right: dict[str, list[set[str]]] = collections.defaultdict(list)
+    for shard in shards:
+        groups, awaited = _groups_with_equal_weights(step, "trainer", shard), _count_awaited(step, "trainer", shard)
+        if majority := _majority_of(groups, awaited):
+            groups = [majority]
+        elif awaited or not groups:
+            return None
+        for name in wanted.keys() & step.checksums[groups[0][0]].keys():
+            right[name].append({step.checksums[group[0]].get(name, "") for group in groups})
+    return right
+
+
+def _count_awaited(step: Step, source: str, shard: object) -> int:
+    return sum((replica.source, replica.shard) == (source, shard) for replica in step.awaited)
+
+
+def _majority_of(groups: list[list[Replica]], awaited: int) -> list[Replica] | None:
+    """The largest group, if it has more than half of the replicas whatever the awaited ones will say."""
+    return groups[0] if groups and 2 * len(groups[0]) > sum(map(len, groups)) + awaited else None
 
 
 def _differing(one: Hashes, other: Hashes) -> str:
-    return _first([name for name in {**one, **other} if one.get(name) != other.get(name)])
+    return _first_few([name for name in {**one, **other} if one.get(name) != other.get(name)])
 
 
-def _first(names: list[str]) -> str:
+def _first_few(names: list[str]) -> str:
     listed = ", ".join(names[:3])
     return f"{listed} and {len(names) - 3} more" if len(names) > 3 else listed
 
@@ -154,13 +181,10 @@ def _first(names: list[str]) -> str:
 def _finding(rule: str, step: Step, replicas: list[Replica], text: str) -> Finding:
     names = sorted({replica.name for replica in replicas}, key=lambda name: (len(str(name)), str(name)))
     kind = "engine" if replicas[0].source == "engine" else "replica"
-    who = f"{kind}{'s' if len(names) > 1 else ''} {_first(list(map(str, names)))}"
+    who = f"{kind}{'s' if len(names) > 1 else ''} {_first_few(list(map(str, names)))}"
     if len(names) > 1 and not text.endswith(_NO_MAJORITY):
         who += " (each)"
-    shard = (
-        f", shard {_first(sorted({str(one.shard) for one in replicas}))}"
-        if len(_shards(step, replicas[0].source)) > 1
-        else ""
-    )
+    if len(_shards(step, replicas[0].source)) > 1:
+        who += f", shard {_first_few(sorted({str(one.shard) for one in replicas}))}"
     ranks = sorted({replica.rank for replica in replicas if replica.rank is not None})
-    return Finding(rule, step.number, ranks, f"{who}{shard}: {text}")
+    return Finding(rule, step.number, ranks, f"{who}: {text}")

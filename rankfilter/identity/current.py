@@ -14,6 +14,9 @@ from rankfilter.identity.launchers import Reading, Variables
 from rankfilter.identity.ranks import Position
 
 DEFAULT_ROLE = "default"
+# The sources that a process joins itself, unlike variables, which it may only have inherited.
+TORCH_GROUP, JAX_GROUP = "process_group", "jax.distributed"
+C10D = "torch.distributed.distributed_c10d"  # The module that holds torch's process groups.
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,11 @@ class Place:
 _TEXT_FIELDS = ("role", "node", "run_id")
 _stated: dict[str, Any] = {}
 _configured_role: str | None = None
-_group = Reading()  # Outlives the group: a rank is still that rank while it cleans up.
+_group = Reading()  # Outlives torch's group: a rank is still that rank while it cleans up.
 
 
 def whoami() -> Identity:
-    """This process's identity as of now. Never imports torch or talks to another process."""
+    """This process's identity as of now. Never imports torch or JAX, or talks to another process."""
     return current().identity
 
 
@@ -83,13 +86,15 @@ def _checked(name: str, value: Any) -> int | str | None:
         raise TypeError(f"set_identity: unknown field {name!r}; use {', '.join(allowed)}")
     if value is None:
         return None
-    whole = hasattr(value, "__index__") and not isinstance(value, bool)
+    is_whole_number = hasattr(value, "__index__") and not isinstance(value, bool)
     if name in _TEXT_FIELDS:
-        if whole or (isinstance(value, str) and value.strip()):
-            return "".join([value]) if isinstance(value, str) else str(value)  # An enum gives its value.
+        if isinstance(value, str) and value.strip():
+            return str.__str__(value)  # Of an enum, this is the value and not the name.
+        if is_whole_number:
+            return str(value)
         raise ValueError(f"{name}: expected some text, got {value!r}")
     least = 1 if name == "world_size" else 0
-    if whole and operator.index(value) >= least:
+    if is_whole_number and operator.index(value) >= least:
         return int(operator.index(value))
     raise ValueError(f"{name}: expected a whole number from {least} up, got {value!r}")
 
@@ -99,9 +104,9 @@ def detect(env: Variables) -> Place:
     found = _resolve(Variables({}) if programs.is_launcher() else env)
     role_name = env.text("RANKFILTER_ROLE") or _configured_role or env.text("ROLE_NAME")
     if launchers.is_ray_actor(env):  # Each group of actors counts from 0, so a rank needs a role to be unique.
-        role_name = (
-            role_name or env.text("WG_PREFIX") or (None if found.source == "set_identity" else ray.actor_class())
-        )
+        role_name = role_name or env.text("WG_PREFIX")
+        if not role_name and found.source != "set_identity":
+            role_name = ray.actor_class()
         if found.role_rank is None:
             found = replace(found, role_rank=found.rank, role_size=found.world_size)
     detected = Identity(
@@ -116,25 +121,45 @@ def detect(env: Variables) -> Place:
         source=found.source,
     )
     me = replace(detected, **_stated)
+    return Place(me, _positions(me, found))
+
+
+def _positions(me: Identity, found: Reading) -> dict[str, Position]:
     job: Position = (me.rank, me.world_size, found.not_first)
     first = 0 if me.rank == 0 else None  # Rank 0 is also the first of its node and of its role.
-    node: Position = (first if me.local_rank is None else me.local_rank, found.local_size, False)
+    on_node = me.local_rank if "local_rank" in _stated else found.place_on_node or me.local_rank
+    node: Position = (first if on_node is None else on_node, found.local_size, False)
     role: Position = (first if me.role_rank is None else me.role_rank, found.role_size, False)
-    one_role = me.role == DEFAULT_ROLE and me.role_rank is None
-    return Place(me, {"job": job, "node": node, "role": job if one_role else role})
+    has_one_role = me.role == DEFAULT_ROLE and me.role_rank is None
+    return {"job": job, "node": node, "role": job if has_one_role else role}
 
 
 def _resolve(env: Variables) -> Reading:
     """The best reading. A smaller group inside the job, such as an inference engine makes, changes no rank."""
+    group = max(_group, _jax_group(), key=lambda reading: reading.world_size or 0)
     told = Reading("set_identity", _stated.get("rank"), world_size=_stated.get("world_size"))
     if told.rank is not None:
-        return launchers.resolve(env, told, _group)
+        return launchers.resolve(env, told, group)
     job = launchers.resolve(env)
-    in_a_job = job.rank is not None or job.not_first or _group.world_size == 1
-    if not (in_a_job and _is_smaller(_group, job)):
-        job = launchers.resolve(env, _group)
+    in_a_job = job.rank is not None or job.not_first or group.world_size == 1
+    if not (in_a_job and _is_smaller(group, job)):
+        job = launchers.resolve(env, group)
     _, claimed = owner.read(env)  # The engine may have rewritten the variables, or a child may lack them.
     return launchers.resolve(env, claimed) if _is_smaller(job, claimed) else job
+
+
+def _jax_group() -> Reading:
+    rank, size = _jax_numbers()
+    # While initialize() runs, it may have set only the first.
+    return Reading(JAX_GROUP, rank, world_size=size) if size > 1 and rank < size else Reading()
+
+
+def _jax_numbers() -> tuple[int, int]:
+    """What jax.distributed.initialize() has set, which shutdown() leaves standing. Before that, it is 0 of 1."""
+    with suppress(Exception):  # No JAX, or JAX half imported.
+        state = _modules[_JAX].global_state  # The public process_index() would start a backend.
+        return int(state.process_id), int(state.num_processes)
+    return 0, 1
 
 
 def _is_smaller(one: Reading, other: Reading) -> bool:
@@ -143,16 +168,18 @@ def _is_smaller(one: Reading, other: Reading) -> bool:
 
 # The rest keeps `current()` both right and cheap, since it runs on every logging call.
 
-_C10D = "torch.distributed.distributed_c10d"
+_JAX = "jax._src.distributed"
 _modules = sys.modules
+_NO_GROUP: Callable[[], object] = type(None)  # Like a dead weak reference, it gives None when called.
 # The place, and what it was worked out from: the environment's newest name, a function that picks the variables that
-# were read, their values, and a weak reference to the default process group.
-_seen: tuple[Place, object, Any, object, Callable[[], object]] = (Place(Identity(), {}), None, None, None, type(None))
+# were read, their values, JAX's two numbers, and a weak reference to torch's default process group.
+_seen: tuple[Place, object, Any, object, object, object, Callable[[], object]]
+_seen = (Place(Identity(), {}), None, None, None, None, None, _NO_GROUP)
 
 
 def current() -> Place:
     """The place as of now: the same object for as long as nothing about it changes."""
-    place, newest, pick, values, group = _seen
+    place, newest, pick, values, jax_rank, jax_size, group = _seen
     # `_data` and `_world` are private, but a fraction of the cost. Without them, _refresh() gives the same answer.
     try:
         variables = os.environ._data  # type: ignore[attr-defined]
@@ -160,7 +187,11 @@ def current() -> Place:
         if (
             next(reversed(variables)) is newest
             and pick(variables) == values
-            and (_C10D not in _modules or _modules[_C10D]._world._default_pg is group())
+            and (C10D not in _modules or _modules[C10D]._world._default_pg is group())
+            and (
+                _JAX not in _modules
+                or ((jax := _modules[_JAX].global_state).process_id == jax_rank and jax.num_processes == jax_size)
+            )
         ):
             return place
     except Exception:
@@ -177,16 +208,23 @@ def live_group() -> Callable[[], object]:
 def _refresh() -> Place:
     global _group, _seen
     told = (_stated, _configured_role)
-    group_ref: Callable[[], object] = type(None)
+    group_ref = _NO_GROUP
     with suppress(Exception):  # No torch, torch half imported, or no group yet.
-        group = _modules[_C10D].GroupMember.WORLD
-        reading = Reading("process_group", int(group.rank()), world_size=int(group.size()))
-        _group = _group if _is_smaller(reading, _group) else reading
+        group = _modules[C10D].GroupMember.WORLD
+        reading = Reading(TORCH_GROUP, int(group.rank()), world_size=int(group.size()))
+        if not _is_smaller(reading, _group):
+            _group = reading
         group_ref = weakref.ref(group)  # destroy_process_group must be able to free it.
+    jax_rank, jax_size = _jax_numbers()
     variables = dict(getattr(os.environ, "_data", {}))  # Before they are read, so that no change goes unseen.
-    place = detect(env := Variables(os.environ))
+    env = Variables(os.environ)
+    place = detect(env)
     newest = next(reversed(variables), None)
     names = [name for name in variables if os.fsdecode(name) in env.read]
-    pick = operator.itemgetter(*names) if names else len
-    _seen = _seen[0] if place == _seen[0] else place, newest, pick, pick(variables), group_ref
-    return _seen[0] if told == (_stated, _configured_role) else _refresh()  # Another thread has just spoken.
+    pick = operator.itemgetter(*names) if names else len  # An itemgetter needs at least one name.
+    if place == _seen[0]:
+        place = _seen[0]  # Callers tell by `is` that nothing has changed.
+    _seen = place, newest, pick, pick(variables), jax_rank, jax_size, group_ref
+    if told != (_stated, _configured_role):  # Another thread has just stated something.
+        return _refresh()
+    return _seen[0]

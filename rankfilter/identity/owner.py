@@ -39,5 +39,5 @@ def read(env: Variables) -> tuple[int | None, Reading]:
 
 def _job(env: Variables) -> str:
     # torchrun's run id, even its placeholder, tells its worker 0 from the task 0 of srun that started torchrun.
-    env.text("TORCHELASTIC_RUN_ID")
+    env.text("TORCHELASTIC_RUN_ID")  # This returns no placeholder, but leaves it in `env.read`.
     return f"{host_name()},{env.read.get('TORCHELASTIC_RUN_ID', '')}"

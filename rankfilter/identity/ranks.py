@@ -13,7 +13,7 @@ Position = tuple[int | None, int | None, bool]
 
 SCOPES = ("job", "node", "role")
 
-_END = 1 << 62
+_ALL = (0, 1 << 62)  # The span that `all` stands for.
 _SPAN = re.compile(r"([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?")
 
 
@@ -29,7 +29,7 @@ class RankSet:
         index, size, not_first = position
         if index is None:
             lowest = 1 if not_first else 0
-            if (0, _END) in self.spans:
+            if _ALL in self.spans:
                 return True
             return None if self.last or any(high >= lowest for _, high in self.spans) else False
         if any(low <= index <= high for low, high in self.spans):
@@ -44,12 +44,11 @@ def parse_ranks(value: Any, option: str = "ranks") -> RankSet:
     items = value if isinstance(value, Sequence | Set) and not isinstance(value, str | bytes) else [value]
     spans, last = [], False
     for item in items:
-        text = _as_text(item)
-        for word in (word.strip().lower() for word in text.split(",")):
+        for word in map(str.strip, _as_text(item).lower().split(",")):
             if word in ("last", "-1"):
                 last = True
             elif word == "all":
-                spans.append((0, _END))
+                spans.append(_ALL)
             elif (match := _SPAN.fullmatch(word)) and int(match[1]) <= int(match[2] or match[1]):
                 spans.append((int(match[1]), int(match[2] or match[1])))
             elif word != "none":
@@ -69,6 +68,7 @@ def check_scope(per: Any) -> str:
 
 
 def _as_text(item: Any) -> str:
+    """Empty if it is neither a text nor a whole number."""
     if isinstance(item, str):
         return item
     try:
@@ -99,4 +99,6 @@ def members_of(ranges: str) -> frozenset[int]:
 
 def named(ranks: Collection[int]) -> str:
     """As in `rank 3` or `ranks 0-5,7`; empty for none."""
-    return f"rank{'s' * (len(ranks) > 1)} {as_ranges(ranks)}" if ranks else ""
+    if not ranks:
+        return ""
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {as_ranges(ranks)}"

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Coroutine
 from typing import Any, Literal, ParamSpec, Protocol, TypeVar, overload
 
@@ -29,19 +28,25 @@ def is_primary(rank: Rank = 0, *, per: str = "job") -> bool:
     index, size, not_first = place.positions[check_scope(per)]
     me = place.identity
     *_, not_first_in_job = place.positions["job"]
-    no_sign_of_others = me.rank is None and not not_first_in_job
-    if me.world_size == 1 or (no_sign_of_others and not index and (wanted == 0 or me.world_size is None)):
+    may_be_first = me.rank is None and not not_first_in_job and not index
+    # Where the job's size is known, such a process is taken for rank 0 but for no other.
+    if me.world_size == 1 or (may_be_first and (wanted == 0 or me.world_size is None)):
         index, size = 0, 1
-    if index is None and wanted == 0 and not_first:
+    if index is None:
+        if not (wanted == 0 and not_first):
+            _warn_that_the_rank_is_unknown(rank, per, _NEEDS[per])
         return False
-    if index is None or (wanted == LAST and size is None):
-        _warn_that_the_rank_is_unknown(rank, per, _NEEDS[per] if index is None or per == "job" else "")
+    if wanted != LAST:
+        return index == wanted
+    if size is None:
+        _warn_that_the_rank_is_unknown(rank, per, _NEEDS[per] if per == "job" else None)
         return False
-    return index == (size - 1 if wanted == LAST and size else wanted)
+    return index == size - 1
 
 
 @functools.cache
-def _warn_that_the_rank_is_unknown(rank: Rank, per: str, field: str) -> None:
+def _warn_that_the_rank_is_unknown(rank: Rank, per: str, field: str | None) -> None:
+    """`field` is what `set_identity` would need, if that can help."""
     advice = f"state {field} with rankfilter.set_identity" if field else f"the launcher gives no size for a {per}"
     warn(f"cannot tell whether this process is rank {rank} of its {per}, so it doesn't act as the primary; {advice}")
 
@@ -57,8 +62,7 @@ def check_rank(rank: Any) -> int:
 
 def refuse_unknown_child(caller: str) -> None:
     """Each spawned child would take itself for the only process, and do the work again."""
-    process = sys.modules.get("multiprocessing.process")
-    if whoami().rank is None and (programs.is_multiprocessing_child() or (process and process.parent_process())):
+    if whoami().rank is None and (programs.is_multiprocessing_child() or programs.multiprocessing_parent()):
         raise RuntimeError(
             f"{caller}: this is a child of multiprocessing whose rank is unknown, so every child would do the work; "
             "call init_process_group or rankfilter.set_identity(rank=..., world_size=...) first"

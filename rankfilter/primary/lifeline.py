@@ -40,19 +40,24 @@ class Lifeline:
     def __init__(self, address: Address | None) -> None:
         self._refused = False
         self._socket: socket.socket | None = None
-        if address is None or (ipaddress.ip_address(address[1]).is_loopback and address[0] != host_name()):
+        if address is None:
+            return
+        host, ip_address, port = address
+        is_on_this_host = host == host_name()
+        if ipaddress.ip_address(ip_address).is_loopback and not is_on_this_host:
             return
         try:
-            self._socket = socket.create_connection((address[1], address[2]), _CONNECT_SECONDS)
+            self._socket = socket.create_connection((ip_address, port), _CONNECT_SECONDS)
         except OSError as error:
             # From another machine, a refusal could as well be a firewall's.
-            self._refused = isinstance(error, ConnectionError) and address[0] == host_name()
+            self._refused = isinstance(error, ConnectionError) and is_on_this_host
             return
         self._socket.setblocking(False)
         with suppress(OSError):
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for name in set(_KEEPALIVE) & set(dir(socket)):
-                self._socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _KEEPALIVE[name])
+            for name, value in _KEEPALIVE.items():
+                if hasattr(socket, name):
+                    self._socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
     def is_cut(self) -> bool:
         """Whether the rank is known to be gone."""

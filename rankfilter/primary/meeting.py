@@ -26,12 +26,14 @@ class Meeting:
 
     def __init__(self, rank: int, world_size: int, wanted: int, per: str) -> None:
         place = current()
-        me, (role_rank, role_size, _) = place.identity, place.positions["role"]
+        me = place.identity
+        role_rank, role_size, _ = place.positions["role"]
         name, self.index, self.size = f"rankfilter/{per}/{wanted}", rank, world_size
         if per == "role" and role_rank is not None and role_size is not None and role_rank < role_size < world_size:
             name, self.index, self.size = f"{name}/{me.role}", role_rank, role_size
-        self.calls = self.cleaned = 0  # Counted even if a call times out, or later ones would pair up wrongly.
-        self.prefix = ""
+        self.calls = 0  # Counted even if a call times out, or later ones would pair up wrongly.
+        self.cleaned = 0  # The last call whose keys the leader has deleted.
+        self.prefix = ""  # Of this launch's keys.
         self.primary = 0  # This member's.
         self.primaries: dict[int, int] = {}  # Each primary's global rank.
         self.lifelines: dict[int, Lifeline] = {}  # To the members that this one watches.
@@ -48,6 +50,9 @@ class Meeting:
             raise TimedOut("run_once timed out: not every rank has called it yet; every rank must call it")
         if self._error or not self.primaries:
             raise ValueError(self._error or "run_once cannot go on, since its first call was interrupted")
+
+    def is_the_leader_gone(self) -> bool:
+        return 0 in self.lifelines and self.lifelines[0].is_cut()
 
     def _meet(self, name: str, about: dict[str, Any], wanted: int, per: str) -> Iterator[bool]:
         """Yields False whenever it has to wait."""
@@ -82,14 +87,12 @@ class Meeting:
         self._store.add(f"{offered}/met", 1)
         while self._store.add(f"{offered}/met", 0) < self.size:
             yield False
-        self._error, self.primary, self.primaries = (
-            plan.get("error"),
-            plan.get("primary", 0),
-            dict(plan.get("primaries", ())),
-        )
+        self._error = plan.get("error")
+        self.primary, self.primaries = plan.get("primary", 0), dict(plan.get("primaries", ()))
 
 
 def _plans(cards: list[dict[str, Any]], wanted: int, per: str) -> list[dict[str, Any]]:
+    """For each member: its primary, all the primaries, and whose death it watches for. Or else an error."""
     plans: list[dict[str, Any]] = [{"token": card["token"]} for card in cards]
     scopes: dict[str, list[int]] = {}
     for member, card in enumerate(cards):
@@ -100,7 +103,12 @@ def _plans(cards: list[dict[str, Any]], wanted: int, per: str) -> list[dict[str,
     ranks = [(primary, cards[primary]["rank"]) for primary in primaries]
     for primary, members in zip(primaries, scopes.values(), strict=True):
         for position, member in enumerate(members):
-            watched = primaries[:MAX_LIFELINES] if member == 0 else [primary] if position < MAX_LIFELINES else []
+            if member == 0:
+                watched = primaries[:MAX_LIFELINES]
+            elif position < MAX_LIFELINES:
+                watched = [primary]
+            else:
+                watched = []
             watch = [(other, cards[other]["address"]) for other in watched if other != member]
             plans[member] |= {"primary": primary, "primaries": ranks, "watch": watch}
     return plans

@@ -18,7 +18,7 @@ from rankfilter.primary.lifeline import Lifeline
 from rankfilter.primary.meeting import MAX_LIFELINES, Meeting
 from rankfilter.primary.store import Store, StoreLost
 from rankfilter.primary.waiting import PrimaryFailed, TimedOut, log, wait
-from rankfilter.process.family import forked_with_a_group
+from rankfilter.process.lineage import forked_with_a_group
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ def run_once(function: Callable[[], T], *, rank: Rank = 0, per: str = "job", tim
         meetings[wanted, per] = Meeting(group.rank(), group.size(), wanted, per)
     meeting = meetings[wanted, per]
     meeting.calls += 1
-    with closing(Store(group, deadline, lambda: 0 in meeting.lifelines and meeting.lifelines[0].is_cut())) as store:
+    with closing(Store(group, deadline, meeting.is_the_leader_gone)) as store:
         meeting.attend(store, deadline if timeout else time.monotonic() + LATENESS)
         return _Call(store, meeting, deadline, timeout).run(function)
 
@@ -73,7 +73,7 @@ def _group(wanted: int) -> Any:
     me = place.identity
     group = dist.group.WORLD if dist and dist.is_available() and dist.is_initialized() else None
     *_, not_first = place.positions["job"]
-    has_peers = me.world_size > 1 if me.world_size else me.rank or not_first
+    has_peers = (me.world_size > 1) if me.world_size else bool(me.rank or not_first)
     if group is None and has_peers:
         raise RuntimeError(
             "run_once: with several ranks it needs a process group; call it after "
@@ -156,10 +156,15 @@ class _Call:
         return value
 
     def _await(self, primaries: list[int]) -> None:
-        keys, meeting = [self._answers[member] for member in primaries], self._meeting
+        meeting = self._meeting
+        keys = [self._answers[member] for member in primaries]
         what = f"the primary, rank {meeting.primaries[primaries[0]]}," if len(keys) == 1 else "all primaries"
         aloud = meeting.index == (1 if 0 in meeting.primaries else 0)  # The waiters are quiet ranks; one speaks up.
-        if not wait(lambda: self._store.check(keys), f"{what} in run_once", self._deadline, self._report_deaths, aloud):
+
+        def have_answered() -> bool:
+            return bool(self._store.check(keys))
+
+        if not wait(have_answered, f"{what} in run_once", self._deadline, check=self._report_deaths, aloud=aloud):
             raise TimedOut(f"run_once timed out after {self._timeout:g} s: {what} gave no result in that time")
 
     def _report_deaths(self) -> None:
@@ -174,15 +179,22 @@ class _Call:
             store.set(f"{meeting.prefix}/at/{meeting.index}", str(meeting.calls))
             store.add(self._done, 1)
             if meeting.index == 0 and patience and self._await_members(patience):
-                for call in range(meeting.cleaned + 1, meeting.calls + 1):
-                    for key in self._answers_of(call).values():
-                        for number in range(int(store.get(key)) if store.check([key]) else 0):
-                            store.delete_key(f"{key}/{number}")
-                        store.delete_key(key)
-                    store.delete_key(f"{meeting.prefix}/{call}/done")
-                meeting.cleaned = meeting.calls
+                self._delete_keys()
+
+    def _delete_keys(self) -> None:
+        """Also those of earlier calls, which had to stay while a member was late."""
+        store, meeting = self._store, self._meeting
+        for call in range(meeting.cleaned + 1, meeting.calls + 1):
+            for key in self._answers_of(call).values():
+                chunks = int(store.get(key)) if store.check([key]) else 0
+                for number in range(chunks):
+                    store.delete_key(f"{key}/{number}")
+                store.delete_key(key)
+            store.delete_key(f"{meeting.prefix}/{call}/done")
+        meeting.cleaned = meeting.calls
 
     def _await_members(self, patience: float) -> bool:
+        """Returns whether all of them are done with this call."""
         store, meeting = self._store, self._meeting
         hopeless = False
 
@@ -201,7 +213,9 @@ class _Call:
             return bool(store.add(self._done, 0) >= meeting.size)
 
         deadline = time.monotonic() + patience
-        wait(lambda: hopeless or all_done(), "the other ranks to take run_once's result", deadline, look_for_deaths)
-        if missing := [] if all_done() else late():
+        what = "the other ranks to take run_once's result"
+        wait(lambda: hopeless or all_done(), what, deadline, check=look_for_deaths)
+        missing = [] if all_done() else late()
+        if missing:
             log.warning("run_once goes on without %d of its ranks, which died or did not take the result", len(missing))
         return not missing

@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from rankfilter.identity.current import C10D
 from rankfilter.primary.waiting import PrimaryFailed, TimedOut
 
-_SLOW = 2.0  # Seconds without an answer, after which the deadline and a death count.
+_SLOW = 2.0  # Seconds without an answer, after which a call checks the deadline and whether the host is gone.
 
 
 class StoreLost(PrimaryFailed):
@@ -23,17 +24,17 @@ class StoreFrozen(StoreLost, TimedOut):
 class Store:
     """Has the methods of torch's Store, for one call of `run_once`. Close it afterwards."""
 
-    def __init__(self, group: Any, deadline: float, someone_died: Callable[[], bool]) -> None:
+    def __init__(self, group: Any, deadline: float, is_the_host_gone: Callable[[], bool]) -> None:
         if hasattr(group, "get_group_store"):
             self._store = group.get_group_store()
         else:  # Older versions of torch.
-            self._store = sys.modules["torch.distributed.distributed_c10d"]._get_default_store()
+            self._store = sys.modules[C10D]._get_default_store()
         if type(self._innermost()) is sys.modules["torch.distributed"].Store:
             raise RuntimeError(
                 'run_once: this process group has no Store to wait on, as with backend="mpi"; '
                 'use "gloo" or "nccl" for the default group, which also work under mpirun'
             )
-        self._deadline, self._someone_died = deadline, someone_died
+        self._deadline, self._is_the_host_gone = deadline, is_the_host_gone
         self._lost: StoreLost | None = None
         self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="rankfilter.run_once", daemon=True)
@@ -67,7 +68,7 @@ class Store:
             try:
                 result, error = replies.get(timeout=_SLOW)
             except queue.Empty:
-                if time.monotonic() > self._deadline or self._someone_died():
+                if time.monotonic() > self._deadline or self._is_the_host_gone():
                     self._lost = StoreFrozen("run_once gave up: the Store's host, usually rank 0, does not answer")
                 continue
             if error is None:

@@ -9,7 +9,7 @@ from rankfilter.identity import programs
 from rankfilter.identity.current import DEFAULT_ROLE, whoami
 from rankfilter.identity.ranks import check_scope
 from rankfilter.primary.choice import Rank, check_rank, is_primary, refuse_unknown_child
-from rankfilter.process import family
+from rankfilter.process import lineage
 
 T = TypeVar("T")
 
@@ -32,8 +32,8 @@ def tracker(factory: Callable[[], T], *, rank: Rank = 0, per: str = "job", roles
         raise ValueError(f"rank: there is no rank {wanted} among {size}, so no tracker would be built")
     refuse_unknown_child("tracker")
     me = whoami()
-    family.claim()
-    if programs.is_multiprocessing_child() and family.is_child(me):  # A DataLoader worker that imports the script.
+    lineage.claim()
+    if programs.is_multiprocessing_child() and lineage.is_child(me):  # A DataLoader worker that imports the script.
         primary = False
     elif roles is None or (me.role == DEFAULT_ROLE and (me.world_size or 1) == 1):  # Alone, it has every role.
         primary = is_primary(rank, per=per)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from rankfilter.schema import RUN_ONCE_LOGGER
-from rankfilter.write import pipeline
+from rankfilter.write import gate
 from rankfilter.write.handlers.base import own_record
 
 log = logging.getLogger(RUN_ONCE_LOGGER)
@@ -31,10 +31,14 @@ def wait(
     done: Callable[[], object],
     what: str,
     deadline: float,
+    *,
     check: Callable[[], object] | None = None,
     aloud: bool = False,
 ) -> bool:
-    """Poll until `done()`; False if `deadline` (monotonic) comes first. In a longer wait, `check` runs now and then."""
+    """Poll until `done()`; False if `deadline` (monotonic) comes first. In a longer wait, `check` runs now and then.
+
+    With `aloud`, the console shows the lines about a long wait even if this rank is quiet.
+    """
     start = time.monotonic()
     next_check, next_line, is_noted = _CHECK_EVERY, FIRST_LINE, False
     try:
@@ -60,4 +64,4 @@ def wait(
 
 
 def _note(text: str) -> None:
-    pipeline.submit(own_record(logging.INFO, text, RUN_ONCE_LOGGER), files_only=True)
+    gate.submit(own_record(logging.INFO, text, RUN_ONCE_LOGGER), to_others=False)

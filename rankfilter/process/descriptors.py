@@ -6,8 +6,9 @@ from contextlib import suppress
 try:
     import fcntl
     import resource
+    import termios
 except ImportError:
-    fcntl = resource = None  # type: ignore[assignment]
+    fcntl = resource = termios = None  # type: ignore[assignment]
 
 _HIGHEST = 8192  # The kernel's table of descriptors reaches up to it, and is copied at each fork.
 
@@ -22,8 +23,7 @@ def moved_high(fd: int) -> int:
     return fd
 
 
-def file_in_memory(name: str) -> int:
-    """A new file to append to, which no full or slow disk can affect. Linux only."""
-    fd = moved_high(os.memfd_create(name))
-    fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
-    return fd
+def copy_window_size(source: int, target: int) -> None:
+    """It does nothing unless both are terminals."""
+    with suppress(OSError):
+        fcntl.ioctl(target, termios.TIOCSWINSZ, fcntl.ioctl(source, termios.TIOCGWINSZ, bytes(8)))

@@ -15,7 +15,8 @@ def after_import(patches: Patches, name: str, adapt: Callable[[Any], object]) ->
     if (module := sys.modules.get(name)) is not None:
         _run(adapt, module)
         return
-    _FINDER.waiting.append(entry := (name, adapt))
+    entry = (name, adapt)
+    _FINDER.waiting.append(entry)
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
 

@@ -6,32 +6,36 @@ import os
 import sys
 from collections.abc import Callable
 
+from rankfilter.identity import programs
+
 Action = Callable[[], object]
 
 
 class Stage(enum.Enum):
     """The parts of an exit, in order."""
 
-    LAST_RECORDS = enum.auto()
-    END_NOTE = enum.auto()
-    LOSSES = enum.auto()
-    OUTPUT = enum.auto()
+    LAST_RECORDS = enum.auto()  # What still waits is written.
+    END_NOTE = enum.auto()  # The rank's file says how the rank ended.
+    LOSSES = enum.auto()  # Our threads stop, and handlers say how many records they couldn't write.
+    OUTPUT = enum.auto()  # The last of what was printed goes out.
+    CLAIMS = enum.auto()  # Other jobs may have the rank's file.
+    ANSWER = enum.auto()  # A launcher says why its job failed.
+    LETTING_GO = enum.auto()  # The program's frames are freed.
 
 
 before_fork: list[Action] = []
-after_fork_in_parent: list[Action] = []
 after_fork_in_child: list[Action] = []
 # In a child of multiprocessing, these may run twice.
 at_exit: dict[Stage, list[Action]] = {stage: [] for stage in Stage}
 
-_watched_child = 0
+_watched_child = 0  # A pid.
 
 
 def watch_childs_exit() -> None:
     """A child of multiprocessing may skip atexit, so have multiprocessing itself call us."""
     global _watched_child
-    process, util = sys.modules.get("multiprocessing.process"), sys.modules.get("multiprocessing.util")
-    if process and util and process.parent_process() and _watched_child != os.getpid():
+    util = sys.modules.get("multiprocessing.util")
+    if util and programs.multiprocessing_parent() and _watched_child != os.getpid():
         _watched_child = os.getpid()
         util.Finalize(None, _exit, exitpriority=-1000)
 
@@ -48,8 +52,6 @@ def _exit() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lambda: _run(before_fork),
-        after_in_parent=lambda: _run(after_fork_in_parent),
-        after_in_child=lambda: _run(after_fork_in_child),
-    )
+    # Nothing runs in the parent after a fork. A signal that came during the fork would be handled inside that, and
+    # Python would ignore what the program's handler raises there.
+    os.register_at_fork(before=lambda: _run(before_fork), after_in_child=lambda: _run(after_fork_in_child))

@@ -79,9 +79,10 @@ class Pipe:
             self._await_room()
 
     def _lock(self) -> bool:
+        """Wait for the lock, but not for a holder or a reader that has stopped. Returns whether we got it."""
         if fcntl is None:
             return False
-        idle_since = full_since = 0.0
+        idle_since = full_since = 0.0  # Since when the pipe has had room, or has had none. 0 restarts the count.
         while True:
             try:
                 fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -102,7 +103,9 @@ class Pipe:
                 self._reader_stopped = True
                 return False
             else:  # The holder is waiting for the reader, as we would be.
-                idle_since, full_since = 0.0, 0.0 if self._has_room(0.05) else full_since
+                idle_since = 0.0
+                if self._has_room(0.05):
+                    full_since = 0.0
 
     def _await_room(self) -> None:
         self._reader_stopped = not self._has_room(0 if self._reader_stopped else self._patience)

@@ -11,15 +11,12 @@ from rankfilter.identity.current import look_again, whoami
 from rankfilter.process.imports import after_import
 from rankfilter.process.notices import warn
 from rankfilter.process.patches import Patches
-from rankfilter.startup.capture import exceptions
-from rankfilter.write import pipeline
+from rankfilter.startup.run import SETTINGS, SITE
+from rankfilter.write import crashes, gate
 from rankfilter.write.handlers import rank_file
 from rankfilter.write.handlers.base import own_record
 
-RUN_SETTINGS = "RANKFILTER_RUN"  # JSON: the flags of `run`, its `cwd`, and the rank's `file`.
-
-_FOR_WORKERS = (RUN_SETTINGS, "RANKFILTER_LOG_DIR", "RANKFILTER_RANKS", "RANKFILTER_ROLE", "RANKFILTER_RUN_ID")
-_SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "run", "site")
+_FOR_WORKERS = (SETTINGS, "RANKFILTER_LOG_DIR", "RANKFILTER_RANKS", "RANKFILTER_ROLE", "RANKFILTER_RUN_ID")
 
 
 def adapt(patches: Patches) -> None:
@@ -41,7 +38,7 @@ def _wrap_method(patches: Patches, module: str, owner: str, method: str, replace
 
 def _connect(connect: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
     """The workers of a cluster that this driver has started inherit its variables. Those of any other need them."""
-    if RUN_SETTINGS in os.environ and (config := kwargs.get("job_config")) and not getattr(node, "head", False):
+    if SETTINGS in os.environ and (config := kwargs.get("job_config")) and not getattr(node, "head", False):
         try:
             runtime_env = dict(config.runtime_env or {})
             config.set_runtime_env({**runtime_env, "env_vars": _with_ours(runtime_env.get("env_vars") or {})})
@@ -55,7 +52,7 @@ def _connect(connect: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
 def _with_ours(theirs: dict[str, str]) -> dict[str, str]:
     """Ray fills `${PYTHONPATH}` in on the worker's node."""
     ours = {name: os.environ[name] for name in _FOR_WORKERS if name in os.environ}
-    return {**ours, **theirs, "PYTHONPATH": os.pathsep.join([_SITE, theirs.get("PYTHONPATH", "${PYTHONPATH}")])}
+    return {**ours, **theirs, "PYTHONPATH": os.pathsep.join([SITE, theirs.get("PYTHONPATH", "${PYTHONPATH}")])}
 
 
 def _note_the_driver() -> None:
@@ -63,7 +60,7 @@ def _note_the_driver() -> None:
     if job := ray.job():
         look_again()
         note = own_record(logging.INFO, "driver connected to Ray", lifecycle="driver", ray_job=job, ray_driver=True)
-        pipeline.submit(note, files_only=True)
+        gate.submit(note, to_others=False)
 
 
 def _before_a_task(get_execution_info: Any, *args: Any, **kwargs: Any) -> Any:
@@ -87,10 +84,11 @@ def _training_failed(init: Any, *args: Any, **kwargs: Any) -> None:
     _log_if_among([*args, *kwargs.values()], files_only=True)  # Ray Train has shown it.
 
 
-def _log_if_among(values: list[object], files_only: bool) -> None:
+def _log_if_among(values: list[object], *, files_only: bool) -> None:
     """Log the exception that is being handled, if Ray wraps that one and it isn't another task's."""
     error = sys.exc_info()[1]
     is_own = isinstance(error, Exception) and not isinstance(error, sys.modules["ray.exceptions"].RayError)
     if error and is_own and any(value is error for value in values):
         with suppress(Exception):
-            exceptions.log_caught(error, files_only)
+            crashes.log(error, logging.ERROR, files_only=files_only)
+        crashes.forget()

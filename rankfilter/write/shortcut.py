@@ -1,77 +1,72 @@
-"""Handles a call that the filter is sure to drop, before logging builds its record, which is most of its cost.
+"""The one shortcut: a call that nobody at all would get returns before logging builds its record.
 
-That is done only where none of the program's code would see the record. All else goes the usual way.
+That is a call which the filter drops, in a process with no rank file and no backlog, whose handlers are plain consoles.
+All of this is looked at for each call, so leaving this module out would change no result.
 """
 
 import logging
-import sys
-from collections.abc import Mapping
-from time import time
+from functools import partial
+from types import MethodType
 from typing import Any
 
-from rankfilter.identity.current import current
-from rankfilter.process import dynamo, streams
-from rankfilter.write.filter.backlog import entry
-from rankfilter.write.format.message import PLAIN_TYPES
-from rankfilter.write.frames import as_logging_frame
+from rankfilter.process import dynamo
+from rankfilter.process.patches import Patches
+from rankfilter.write.destinations import RootFilter, is_plain_console, managed
+from rankfilter.write.own_code import is_loggings
 from rankfilter.write.stamps import RECORD_ATTRIBUTES
 
-# Before 3.11, `stacklevel` counts logging's own frames too.
-_OUR_FRAMES = 1 if sys.version_info < (3, 11) else 0
 # With one of these in `extra`, a call raises or counts on every rank.
 _SPECIAL_FIELDS = RECORD_ATTRIBUTES | {"all_ranks"}
-_BLANK = dict.fromkeys(vars(logging.LogRecord("", 0, "", 0, "", None, None)))
-_NO_ROUTES: dict[Any, Any] = {}
+_LOGGING, _LOGGER = vars(logging), vars(logging.Logger)
 
 _root = logging.root
 
 
-def hook_log(inner: Any, plain_hooks: dict[Any, bool]) -> Any:
-    """A `Logger._log` in the place of `inner`. `plain_hooks` tells if a `callHandlers` runs nobody's code but ours."""
+def install(patches: Patches) -> None:
+    """`_log` is private. Where it is missing or wrapped, dropping a record just takes longer."""
+    if is_loggings(log := _LOGGER.get("_log")):
+        patches.set(logging.Logger, "_log", _Log(log))
+
+
+class _Log:
+    """Stands for `Logger._log`. As a descriptor, it adds no frame to a call that takes the usual way."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
 
     @dynamo.keep_out_of
-    @as_logging_frame
-    def rankfilter_log(
-        self: logging.Logger,
-        level: int,
-        msg: object,
-        args: Any,
-        exc_info: Any = None,
-        extra: Any = None,
-        stack_info: bool = False,
-        stacklevel: int = 1,
-    ) -> None:
-        filters: Any = _root.filters
-        if (
-            filters
-            and (route := getattr(filters[-1], "_routes", _NO_ROUTES).get(self))
-            and level < route.unseen_below
-            and route.place is current()
-            and route.holds()
-            and (extra is None or (type(extra) is dict and _SPECIAL_FIELDS.isdisjoint(extra)))
-            and not (exc_info or stack_info or streams.writing)
-            and plain_hooks.get(type(self).callHandlers)
-            and logging._logRecordFactory is logging.LogRecord  # type: ignore[attr-defined]
-        ):
-            if route.dropped:  # The rank's files.
-                record = _bare_record(self.name, level, msg, args, extra)
-                for least, deliver in route.dropped:
-                    if level >= least:
-                        deliver(record)
-            if route.backlog:
-                route.backlog.entries.append(entry(time(), level, self.name, msg, args))
-        else:
-            inner(self, level, msg, args, exc_info, extra, stack_info, stacklevel + _OUR_FRAMES)
-
-    return rankfilter_log
+    def __get__(self, logger: Any, owner: object = None) -> Any:
+        if logger is None:
+            return self._inner
+        if not managed.rank_files and len(_root.filters) == 1:
+            rule = _root.filters[0]
+            if isinstance(rule, RootFilter) and not rule._backlog and _has_only_plain_consoles(logger):
+                return partial(_log_from, rule._least_level(logger.name), self._inner, logger)
+        return MethodType(self._inner, logger)
 
 
-def _bare_record(logger: str, level: int, msg: object, args: Any, extra: Any) -> logging.LogRecord:
-    """A record with only what our JSON shows. To find the caller, the thread and the like takes four times as long."""
-    if args and len(args) == 1 and type(args[0]) not in PLAIN_TYPES and isinstance(args[0], Mapping) and args[0]:
-        args = args[0]
-    record = object.__new__(logging.LogRecord)
-    record.__dict__ = attributes = _BLANK | extra if extra else _BLANK.copy()
-    attributes["name"], attributes["levelno"], attributes["levelname"] = logger, level, logging.getLevelName(level)
-    attributes["msg"], attributes["args"], attributes["created"] = msg, args, time()
-    return record
+@dynamo.keep_out_of
+def _log_from(least: int, log: Any, logger: logging.Logger, /, level: int, *args: Any, **options: Any) -> None:
+    if level < least and len(args) == 2:  # The message and its arguments.
+        if not options:
+            return
+        if len(options) == 1 and type(extra := options.get("extra")) is dict and _SPECIAL_FIELDS.isdisjoint(extra):
+            return
+    if len(args) < 6:  # Otherwise `stacklevel` is among them.
+        options["stacklevel"] = options.get("stacklevel", 1) + 1
+    log(logger, level, *args, **options)
+
+
+def _has_only_plain_consoles(logger: Any) -> bool:
+    """Whether none of the program's code would see a record of this logger."""
+    is_standard = (
+        (logger is _root or (type(logger) is logging.Logger and not logger.filters))
+        and _LOGGING["_logRecordFactory"] is logging.LogRecord
+        and getattr(logger.handle, "__globals__", None) is getattr(logger.makeRecord, "__globals__", None) is _LOGGING
+        and getattr(_LOGGER["callHandlers"], "is_standard", False)
+    )
+    handlers = [*managed.handlers, *_root.handlers]
+    while logger and logger is not _root:
+        handlers += logger.handlers
+        logger = logger.propagate and logger.parent
+    return is_standard and all(map(is_plain_console, handlers))

@@ -12,7 +12,7 @@ from typing import Any, TypedDict, TypeVar, cast
 from rankfilter.identity.current import DEFAULT_ROLE, Place, current
 from rankfilter.identity.ranks import SCOPES, Position
 from rankfilter.process import lifetime
-from rankfilter.process.family import is_child
+from rankfilter.process.lineage import is_child
 from rankfilter.schema import CLASH_PREFIX, PROCESS_STAMPS, STAMPS
 from rankfilter.write.format.message import exc_info_of, summary_of
 
@@ -40,19 +40,18 @@ class Stamp(TypedDict, total=False):
     exception: tuple[str, str]  # Type and text, which a QueueHandler would drop.
     data: str  # Its field of data, which is fit for JSON already. The line must not be cut.
     key: str  # The dedup key, once a formatter has worked it out.
-    filed_by: str  # The token of a process whose root logger need not give it to the rank's files again.
     file: str  # The path of a rank file that has it.
 
 
 class _InFlight(threading.local):
-    """The `Delivery` that this thread is making. While the program's handlers have a record, its stamp is there."""
+    """The `Trip` that this thread is making. While the program's handlers have a record, its stamp is there."""
 
-    delivery: Any = None
+    trip: Any = None
 
-    def delivery_of(self, record: logging.LogRecord) -> Any:
+    def trip_of(self, record: logging.LogRecord) -> Any:
         """Copies of a record share its time, as an object."""
-        delivery = self.delivery
-        return delivery if delivery is not None and delivery.record.created is record.created else None
+        trip = self.trip
+        return trip if trip is not None and trip.record.created is record.created else None
 
 
 T = TypeVar("T")
@@ -101,12 +100,12 @@ def is_own(origin: Origin) -> bool:
 
 def stamp_of(record: logging.LogRecord) -> Stamp:
     """The record's stamp. The first call makes it, and adds the fields of `context`."""
-    attributes = record.__dict__
-    if STAMP in attributes and type(attributes[STAMP]) is dict:  # An HTTPHandler turns it into text.
-        stamp: Stamp = attributes[STAMP]
+    stamp: Stamp = record.__dict__.get(STAMP)  # type: ignore[assignment]
+    if type(stamp) is dict and "origin" in stamp:  # An HTTPHandler turns it into text, and `extra` may have the name.
         return stamp
-    if in_flight.delivery is not None and (delivery := in_flight.delivery_of(record)):
-        return cast(Stamp, delivery.stamp)
+    attributes = record.__dict__
+    if in_flight.trip is not None and (trip := in_flight.trip_of(record)):
+        return cast(Stamp, trip.stamp)
     pid = attributes["process"]
     if pid == _pid or pid is None:
         place, origin = _known
@@ -123,16 +122,21 @@ def stamp_of(record: logging.LogRecord) -> Stamp:
     return stamp
 
 
+def uncounted_stamp_of(record: logging.LogRecord) -> Stamp:
+    """A stamp for a trial run of a formatter. It has a dedup key already, so the record is no occurrence."""
+    return {**stamp_of(record), "key": ""}
+
+
 def flat_values(stamp: Stamp) -> dict[str, Any]:
     """Who logged, as attributes for another library's handler. A record has the pid already."""
     return {name: value for name, value in stamp["origin"]["stamps"].items() if value is not None and name != "pid"}
 
 
-def copy_of(original: T, changes: dict[str, Any] | None = None, without: str = "") -> T:
+def copy_of(original: T, changes: dict[str, Any] | None = None) -> T:
     """A shallow copy of a record or a logger, with some attributes changed."""
     copy = object.__new__(type(original))
-    vars(copy).update({**vars(original), **(changes or {})})
-    vars(copy).pop(without, None)
+    vars(copy).update(vars(original))
+    vars(copy).update(changes or ())
     return copy
 
 
@@ -140,7 +144,7 @@ def _stranger(pid: int) -> Origin:
     """Another process that didn't stamp its record. All that is known of it is its pid."""
     stamps = {**dict.fromkeys(PROCESS_STAMPS), "role": DEFAULT_ROLE, "pid": pid}
     positions: dict[str, Position] = dict.fromkeys(SCOPES, (None, None, False))
-    return _origin(stamps, positions, False, f"{_token}{pid}")
+    return _origin(stamps, positions, child=False, token=f"{_token}{pid}")
 
 
 def _origin(stamps: dict[str, Any], positions: dict[str, Position], child: bool, token: str) -> Origin:

@@ -39,7 +39,7 @@ def test_it_names_the_variables_it_believed_and_those_it_did_not(doctor):
 def test_it_lists_what_is_patched_and_leaves_none_of_it(doctor):
     hook = sys.excepthook
     default, config = doctor()["patches"], doctor(GOOD)["patches"]
-    assert {"logging.Logger.callHandlers", "signal.signal", "sys.excepthook", "warnings.showwarning"} <= set(default)
+    assert {"logging.Logger.callHandlers", "sys.exit", "sys.excepthook", "warnings.showwarning"} <= set(default)
     assert "logging.basicConfig" in config and "sys.excepthook" not in config
     assert sys.excepthook is hook and os.listdir() == ["c.yaml"]
 
@@ -72,7 +72,7 @@ def test_it_says_whether_the_config_shows_this_rank_and_changes_nothing(doctor, 
     assert os.listdir() == ["c.yaml"]
 
 
-QUEUE = "handlers:\n  queue: {class: logging.handlers.QueueHandler, handlers: [file]}"
+QUEUE = "handlers:\n  queue: {class: logging.handlers.QueueHandler, handlers: [file], .: {all_ranks: true}}"
 TRAPS = [
     (GOOD.replace("version: 1", ""), "version: .*add `version: 1`"),
     (GOOD.replace("disable_existing_loggers: false", ""), "disable_existing_loggers: .*silences every library"),
@@ -95,7 +95,7 @@ TRAPS = [
     (GOOD.partition("handlers:")[0] + "root: {filters: [rank]}", "handlers: there are none"),
     (GOOD.replace("formatter: json", "level: CRITICAL"), "handlers.console.level: it hides errors"),
     (GOOD.replace("[console, file]", "[console]"), "handlers.file: no logger uses it"),
-    (GOOD.replace("handlers:\n", QUEUE + "\n").replace(", file]", ", queue]"), "handlers.queue: .*all_ranks: true"),
+    (GOOD.replace("handlers:\n", QUEUE + "\n").replace(", file]", ", queue]"), "handlers.queue: .*remove `all_ranks`"),
 ]
 
 

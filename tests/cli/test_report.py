@@ -10,7 +10,7 @@ from rankfilter.cli.page import excerpt
 from rankfilter.read.merge import fold
 
 import jobs
-from logs import Rank, command
+from logs import Rank, command, job
 
 NASTY = '</script><img src="x" onerror="document.title = 1"><!-- {{ 7 * 7 }} \x1b[2J'
 CLOSED = "DistBackendError: Watchdog caught collective operation timeout"
@@ -92,6 +92,19 @@ def test_log_is_searched_and_filtered_by_level_and_rank(browser):
 
 
 @in_chromium
+def test_page_lists_the_launches_and_opens_its_log_at_the_one_that_it_judges(browser):
+    job(range(400), ending="KeyError: 3"), job(range(390, 395), at=1000, ending="OSError: disk"), job([7], at=2000)
+    page = show(browser, "logs")
+    assert page.locator("#launches td:first-child").all_inner_texts() == ["1", "2", "3"]
+    assert page.locator("#log tr").first.inner_text().startswith("launch 3") and "step 7 " in page.inner_text("#log")
+    page.select_option("#launch", "0")
+    assert page.locator("#log tr").first.inner_text().startswith("launch 1")
+    page = show(browser, "--launch", 2, "logs")
+    assert "OSError: disk" in page.inner_text(".summary") and page.locator("#launches tr").count() == 4
+    assert page.locator("#log .break").all_inner_texts() == ["launch 2, 2026-01-05 UTC"]
+
+
+@in_chromium
 def test_long_log_keeps_its_ends_and_errors_and_says_what_it_left_out(browser):
     lines = [f"[rank0]: line {number} {'<' * 1000}" for number in range(2000)]
     lines[1000] = "[rank0]: ERROR:job:needle" + "x" * excerpt._LONGEST
@@ -140,6 +153,17 @@ def test_many_scattered_culprits_take_few_bands_and_no_rank_is_cut_in_two():
     page = page_of()
     assert (page.count("<g "), page.count('class="mark"'), "128 silent, in the marked rows" in page) == (64, 64, True)
     assert re.findall(r"victims</dt><dd>.*(.) \[\.\.\.\] (.)", page) == [(",", ",")]
+
+
+def test_known_secrets_in_a_console_are_scrubbed_from_the_page(monkeypatch):
+    token, key = "hf_" + "aB" * 17, "made-up-for-the-report"
+    monkeypatch.setenv("STORAGE_KEY", key)
+    lines = [f"step 1 with {token}", "Traceback (most recent call last):", '  File "train.py", line 3, in <module>']
+    lines += [f'    login("{token}")', f"ValueError: refused {key}"]
+    Path("job.out").write_text("".join(f"[rank0]: {line}\n" for line in lines))
+    page = command("report", "job.out", "-o", "-")[0]
+    assert token not in page and key not in page
+    assert "step 1 with ***" in page and "ValueError: refused ***" in page
 
 
 def test_bad_target_is_refused_and_no_log_is_overwritten():

@@ -44,7 +44,7 @@ def test_unchanged_program_is_filtered_and_filed():
     result = jobs.under_run(SAY, "print('printed')", env=RANK_1)
     assert (jobs.messages(result.stderr), result.stdout) == (["error"], "printed\n")
     assert os.listdir("logs") == ["default-1.jsonl"]
-    assert jobs.messages(jobs.read("logs/default-1.jsonl")) == ["info", "error"]
+    assert jobs.messages(jobs.read("logs/default-1.jsonl")) == ["info", "error", "printed"]
 
 
 def test_flags_apply_and_beat_the_environment():
@@ -218,6 +218,16 @@ def test_bad_input_fails_before_the_command_starts(flags, complaint):
     [line] = jobs.run(*RUN, *flags, "--", "touch", "started", status=2).stderr.splitlines()
     assert complaint in line
     assert os.listdir() == ["c.yaml"]
+
+
+def test_it_runs_where_python_strips_docstrings():
+    assert jobs.under_run("print('hello')", env={"PYTHONOPTIMIZE": 2, "PYTHONDONTWRITEBYTECODE": 1}).stdout == "hello\n"
+
+
+def test_bad_folder_from_the_environment_is_refused_by_the_variables_name():
+    Path("file").touch()
+    result = jobs.run(*RUN, "--", "true", env={"RANKFILTER_LOG_DIR": "file"}, status=2)
+    assert result.stderr.startswith("rankfilter run: RANKFILTER_LOG_DIR: ")
 
 
 @pytest.mark.parametrize(("command", "status"), [([], 2), (["./absent"], 127), ([os.devnull], 126)])

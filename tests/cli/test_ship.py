@@ -20,7 +20,7 @@ class Receiver(http.server.BaseHTTPRequestHandler):
     """The server's `answers` are statuses, or functions that give a status, headers and a body. Then it accepts."""
 
     def do_POST(self):
-        data = self.rfile.read(int(self.headers["Content-Length"]))
+        data = self.data = self.rfile.read(int(self.headers["Content-Length"]))
         answer = self.server.answers.pop(0) if self.server.answers else 200
         status, headers, body = answer(self) if callable(answer) else (answer, {}, b"")
         self.server.requests.append((self.path, self.headers, status, len(data)))
@@ -70,6 +70,15 @@ def bodies(server):
     return [entry["body"] for entry in server.entries]
 
 
+def test_one_launch_is_sent_once_and_the_others_are_still_owed(server):
+    for number in range(3):
+        Rank(0, 1, at=100 * number, pid=number + 1).say(f"try {'x' * number}")
+    ship(server, "--launch", 2, "logs"), ship(server, "--launch", 2, "logs"), ship(server, "--launch", "last", "logs")
+    assert [(entry["body"], entry["rankfilter.launch"]) for entry in server.entries] == [("try x", 2), ("try xx", 3)]
+    ship(server)
+    assert [entry["rankfilter.launch"] for entry in server.entries[2:]] == [1, 2, 3]
+
+
 def test_each_event_is_sent_once_with_its_ranks_and_every_value(server):
     for rank in range(12):
         writer = (
@@ -84,7 +93,10 @@ def test_each_event_is_sent_once_with_its_ranks_and_every_value(server):
         12,
         0.1,
     )
-    assert ready["resource"] == {"service.name": "rankfilter", "service.instance.id": "77/default"}
+    assert ready["resource"] == {
+        "service.name": "rankfilter",
+        "service.instance.id": "77/2026-01-05T09:30:01.000000Z/default",
+    }
     assert (ready["logger"], ready["record"].time_unix_nano) == ("train", (START + 2) * 10**9)
     assert (step["body"], json.loads(step["rankfilter.variants"])) == (
         "step 1 loss <2.10..2.21>",
@@ -147,6 +159,14 @@ def test_plain_text_is_resumed_too(server):
     ]
 
 
+def test_console_that_is_written_anew_is_sent_anew_though_it_begins_alike(server):
+    banner = "=" * 300
+    for text in ("first try", "second try"):
+        Path("job.out").write_text(f"{banner}\n{text}\n")
+        ship(server, "job.out"), ship(server, "job.out")
+    assert bodies(server) == [banner, "first try", banner, "second try"]
+
+
 @pytest.mark.parametrize("trouble", ["kill", "refusal"])
 def test_only_the_batch_in_flight_is_repeated(server, trouble):
     for rank in range(2):  # The second one's clock is off, so events are not in the order of its file.
@@ -154,7 +174,7 @@ def test_only_the_batch_in_flight_is_repeated(server, trouble):
         for step in range(4000):
             writer.say(f"step {step}" if step % 2 else f"{'ab'[rank]} {step}", after=0.1)
     with jobs.started(*jobs.RANKFILTER, "ship", "--endpoint", server.url, "logs") as process:
-        server.answers += [200, 400 if trouble == "refusal" else lambda _: (process.kill(), (200, {}, b""))[1]]
+        server.answers += [200, 403 if trouble == "refusal" else lambda _: (process.kill(), (200, {}, b""))[1]]
         jobs.finish(process, status=2 if trouble == "refusal" else -9)
     ship(server)
     assert len(set(bodies(server))) == 6000
@@ -169,6 +189,18 @@ def test_it_waits_as_long_as_it_is_told_and_tries_again(server, monkeypatch):
     server.answers += [503, lambda _: (429, {"Retry-After": 7}, b""), 502, 504, 500]
     assert "HTTP 503" in ship(server)[1]
     assert bodies(server) == ["one"] and len(pauses) == 5 and pauses[1] == 7 and pauses[0] < pauses[2] < pauses[3]
+
+
+@pytest.mark.parametrize(
+    ("value", "least", "most"), [("Fri, 01 Jan 2100 00:00:00 GMT", 3600, 3600), ("soon", 0.1, 1), ("-5", 0.1, 1)]
+)
+def test_retry_after_may_be_a_date_or_nonsense(server, monkeypatch, value, least, most):
+    pauses = []
+    monkeypatch.setattr("rankfilter.read.ship.sender.time.sleep", pauses.append)
+    Rank(0).say("one")
+    server.answers.append(lambda _: (429, {"Retry-After": value}, b""))
+    ship(server, "--patience=9999", "logs")
+    assert bodies(server) == ["one"] and least <= pauses[0] <= most
 
 
 def test_outage_ends_it_with_status_2_and_the_next_run_makes_up_for_it(server):
@@ -199,7 +231,8 @@ def test_partial_success_is_told_of_and_not_sent_again(server):
     Rank(0).say("one")
     answer = ExportLogsServiceResponse(partial_success={"rejected_log_records": 1, "error_message": "too old"})
     server.answers.append(lambda _: (200, {}, answer.SerializeToString()))
-    assert "rejected 1 records: too old" in ship(server)[1]
+    out, err = ship(server, status=1)
+    assert "refused 1 of 2 entries: too old" in err and "it refused 1 of those" in out
     ship(server)
     assert len(server.requests) == 1
 
@@ -208,12 +241,26 @@ def test_partial_success_is_told_of_and_not_sent_again(server):
 def test_refusal_is_a_clear_error_that_holds_no_header(server, status):
     Rank(0).say("one")
     os.environ["OTEL_EXPORTER_OTLP_HEADERS"] = "Authorization=Bearer%20s3cret,X-Scope-OrgID=team"
-    server.answers.append(
+    server.answers += [
         lambda request: (status, {"Location": "/x"}, f"bad {request.headers['Authorization']}".encode())
-    )
+    ] * 2
     out, err = command("ship", "--endpoint", server.url, "logs", status=2)
     assert f"refused the logs: HTTP {status}" in err and "s3cret" not in out + err
-    assert (len(server.requests), server.requests[0][1]["Authorization"]) == (1, "Bearer s3cret")
+    assert server.requests[0][1]["Authorization"] == "Bearer s3cret"
+    assert len(server.requests) == (2 if status == 400 else 1)  # The second asks whether the entries were at fault.
+    server.answers.clear(), ship(server)
+    assert bodies(server) == ["one"]
+
+
+@pytest.mark.parametrize("status", [400, 413])
+def test_bad_entry_in_a_batch_that_is_refused_whole_holds_no_other_back(server, status):
+    writer, texts = Rank(0, 1), [f"step {step}" for step in range(9)]
+    for text in [*texts[:4], "poison", *texts[4:]]:
+        writer.say(text)
+    server.answers += [lambda request: (status if b"poison" in request.data else 200, {}, b"no")] * 99
+    assert "refused 1 of 11 entries: HTTP" in ship(server, status=1)[1]
+    ship(server)
+    assert bodies(server) == texts
 
 
 def test_opentelemetrys_variables_count(server):
@@ -224,7 +271,7 @@ def test_opentelemetrys_variables_count(server):
     os.environ["OTEL_EXPORTER_OTLP_LOGS_ENDPOINT"] = f"{server.url}/own"
     command("ship", "logs")
     assert [path for path, *_ in server.requests] == ["/otlp/v1/logs", "/own"]
-    assert server.entries[0]["resource"] == {"service.name": "llama", "service.instance.id": "default", "team": "rl"}
+    assert server.entries[0]["resource"].items() >= {"service.name": "llama", "team": "rl"}.items()
 
 
 @pytest.mark.parametrize(

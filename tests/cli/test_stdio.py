@@ -3,9 +3,11 @@
 import os
 import pty
 import re
+import select
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -133,16 +135,17 @@ def test_error_of_several_lines_and_the_text_of_exit_show_but_a_metric_does_not(
 @pytest.mark.slow
 def test_flood_is_stored_whole_and_its_error_is_found():
     run(
-        "for n in range(100_000): print('NCCL INFO ring', n, 'x' * 40)\nprint('CUDA error: uncorrectable ECC error')", 1
+        "for n in range(100_000): os.write(1, b'NCCL INFO ring %d xx\\n' % n)\nos.write(1, b'CUDA error: ECC')",
+        1,
     )
     lines = jobs.read("logs/default-1.jsonl")
     assert [int(line["message"].split()[3]) for line in lines[:-1]] == list(range(100_000))
     assert lines[-1]["level"] == "ERROR" and len({line["dedup_key"] for line in lines}) == len(lines)
 
 
-def test_rank_has_no_new_thread_or_child_and_the_relay_ends_with_it():
+def test_rank_has_no_thread_but_the_monitor_and_no_child_and_the_relay_ends_with_it():
     code = """
-        assert os.listdir("/proc/self/task") == [str(os.getpid())]
+        assert len(os.listdir("/proc/self/task")) == 2
         try: os.wait()
         except ChildProcessError: print("no child")
         signal.signal(signal.SIGUSR1, lambda *_: exit(7)), open("ready", "w"), time.sleep(60)
@@ -156,22 +159,47 @@ def test_rank_has_no_new_thread_or_child_and_the_relay_ends_with_it():
 
 
 @pytest.mark.parametrize("trouble", ["console unread", "relay stopped", "relay killed"])
-def test_rank_never_blocks(trouble):
+def test_flood_waits_for_a_slow_console_or_relay_and_outlasts_a_killed_one(trouble):
     code = """
+        open("ready", "w")
         while not os.path.exists("go"): time.sleep(0.02)
-        for number in range(3000): print(number, "x" * 1000)
+        for number in range(3000): os.write(1, b"%d %s\\n" % (number, b"x" * 1000))
         open("done", "w")
     """
     with jobs.started(*RUN, sys.executable, jobs.script(IMPORTS, code), env={"RANK": 0, "TEST": os.getcwd()}) as job:
-        [relay] = jobs.wait_for(lambda: [own for own in relays() if own.num_threads() > 1])
+        [relay] = jobs.wait_for(lambda: Path("ready").exists() and relays())
         if trouble != "console unread":
             relay.send_signal(signal.SIGSTOP if trouble == "relay stopped" else signal.SIGKILL)
         Path("go").touch()
-        jobs.wait_for(Path("done").exists)
+        time.sleep(0.5)
+        assert not Path("done").exists()  # So what it wrote doesn't pile up in memory.
         if trouble == "relay stopped":
             relay.resume()
         assert jobs.finish(job).stdout == "".join(f"{number} {'x' * 1000}\n" for number in range(3000))
-    assert trouble == "relay killed" or len(stored()) == 3000
+    assert len(stored()) == 3000
+
+
+def test_opening_dev_stdout_and_a_limit_on_file_sizes_change_nothing():
+    code = """
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10))
+        for number in range(200):
+            with open("/dev/stdout", "w") as again: print(number, "x" * 100, file=again)
+    """
+    assert run(code).stdout == "".join(f"{number} {'x' * 100}\n" for number in range(200))
+    assert len(stored()) == 200
+
+
+@pytest.mark.parametrize("daemon", ["if os.fork(): exit()", ""], ids=["a forked child", "the rank itself"])
+def test_daemon_that_has_closed_its_streams_lets_go_of_the_console(daemon):
+    code = "[os.dup2(os.open(os.devnull, os.O_RDWR), number) for number in range(3)], time.sleep(300)"
+    with jobs.started(*RUN, sys.executable, jobs.script(IMPORTS, "print('a')", daemon, code), env={"RANK": 0}) as job:
+        jobs.wait_for(lambda: hung_up(job.stdout) and hung_up(job.stderr), seconds=30)
+        assert job.stdout.read() == b"a\n"
+
+
+def hung_up(pipe):
+    (poll := select.poll()).register(pipe)
+    return any(events & select.POLLHUP for _, events in poll.poll(0))
 
 
 def test_printed_and_logged_errors_keep_their_order_when_the_relay_reads_them_together():
@@ -231,6 +259,11 @@ def test_rank_that_learns_who_it_is_late_gets_a_relay_of_its_own(method):
     assert jobs.rank_files() == ["default-0.jsonl", "default-1.jsonl"]
 
 
+def test_secret_that_is_set_after_the_start_is_scrubbed_from_a_subprocesss_output():
+    run("os.environ['MY_API_KEY'] = 'a-very-secret-value'; os.system('echo using $MY_API_KEY')")
+    assert stored() == [("stdio.stdout", "using ***")]
+
+
 def test_reset_gives_the_descriptors_back():
     code = "import rankfilter; print('kept'); rankfilter.reset(); print('shown')"
     assert run(code, rank=1).stdout == "shown\n"
@@ -246,7 +279,7 @@ def test_error_that_was_printed_and_survived_fails_nothing():
 @pytest.mark.torch
 @pytest.mark.parametrize(
     "abort",
-    ["os.abort()", "libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, libc.abort, None)"],
+    [jobs.exhaustive("os.abort()"), "libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, libc.abort, None)"],
     ids=["by the rank", "by a thread of C's"],
 )
 def test_abort_after_an_ecc_message_is_a_gpu_fault(abort):

@@ -38,7 +38,8 @@ class Group:
 def launch(work=None, group=None, size=4, output_stays=False):
     call = calls.begin("all_reduce", size, calls.Group("0", [0], "0"))
     call.is_async = work is not None
-    gpu.started(call, group, "cuda:3"), gpu.launched(call, work, "cuda:3", output_stays)
+    gpu.started(call, group, "cuda:3")
+    gpu.launched(call, work, "cuda:3", output_stays=output_stays)
     return call
 
 
@@ -93,7 +94,7 @@ def test_side_thread_asks_cuda_only_with_the_watchdogs_guards(stream, monkeypatc
 def test_open_receive_does_not_hold_up_other_calls(stream):
     receive = calls.begin("recv", 4, calls.Group("0", [0], "0"))
     receive.is_async, receive.peer = True, 1
-    gpu.launched(receive, types.SimpleNamespace(is_completed=lambda: False), "cuda:3", False)
+    gpu.launched(receive, types.SimpleNamespace(is_completed=lambda: False), "cuda:3", output_stays=False)
     call, stream.reached = launch(), 14
     gpu.read_events()
     assert (call.latency, list(calls.under_way)) == (0.007, [receive])

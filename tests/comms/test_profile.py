@@ -74,6 +74,33 @@ def test_it_sees_ddp_fsdp2_dtensor_subgroups_and_threads():
 
 
 @pytest.mark.torch
+def test_gather_into_one_tensor_has_the_same_size_on_every_rank():
+    """The operator is new in torch 2.14. An older torch is given one with that schema."""
+    code = """
+        join()
+        world, prefix = dist.group.WORLD, "__torch__.torch.classes.c10d"
+        def gather(output, own, group, root, async_op=True, timeout=-1):
+            backend = world._get_backend(own.device)  # This goes past the dispatcher, so it isn't counted again.
+            return output, backend.gather([] if rank else [list(output.chunk(2))], [own], dist.GatherOptions()).boxed()
+        if not hasattr(torch.ops.c10d, "gather_into_tensor_"):
+            library = torch.library.Library("c10d", "FRAGMENT")
+            library.define(
+                f"gather_into_tensor_(Tensor output_tensor, Tensor input_tensor, {prefix}.ProcessGroup process_group, "
+                f"int root_rank, bool async_op=True, int timeout=-1) -> (Tensor, {prefix}.Work)"
+            )
+            library.impl("gather_into_tensor_", gather, "CPU")
+        output = torch.zeros(0 if rank else 20)
+        with comms.profile() as profiler:
+            _, work = torch.ops.c10d.gather_into_tensor_(output, torch.ones(10), world.boxed(), 0)
+            dist.Work.unbox(work).wait()
+        assert counts(profiler) == {("gather", 80, "0-1"): 1} and output.all(), counts(profiler)
+        dist.destroy_process_group()
+    """
+    assert "rankfilter:" not in on_ranks(code).stderr
+
+
+@pytest.mark.torch
+@pytest.mark.exhaustive
 def test_compiled_graphs_and_exceptions_are_the_same():
     code = """
         import contextlib, re
@@ -123,6 +150,7 @@ def test_ops_verbose_and_a_fault_in_the_profiler():
 
 @pytest.mark.torch
 @pytest.mark.parametrize("status", [0, 1])
+@pytest.mark.exhaustive
 def test_rank_that_exits_with_a_call_under_way_keeps_its_status(status):
     code = f"""
         join()

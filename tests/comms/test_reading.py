@@ -16,6 +16,7 @@ def timings(*arguments):
 
 
 @pytest.mark.torch
+@pytest.mark.exhaustive
 def test_late_rank_is_named_alone_and_a_balanced_job_names_no_one():
     jobs.run(*jobs.forked(4, jobs.ROOT / "tests/programs/straggling.py", 0, 3, "none"))
     for job in ("plain", "buckets", "buffers", "overlap", "subgroups"):
@@ -118,10 +119,11 @@ def stalls():
 @pytest.mark.parametrize(
     ("fault", "reports", "evidence"),
     [
-        ("asleep", 2, "rank 2 never entered call 4 of ranks 0-2, in which ranks 0-1 waited"),
-        ("other op", 3, "rank 2 entered all_gather as call 4 of ranks 0-2, and the others all_reduce"),
+        jobs.exhaustive("asleep", 2, "rank 2 never entered call 4 of ranks 0-2, in which ranks 0-1 waited"),
+        jobs.exhaustive("other op", 3, "rank 2 entered all_gather as call 4 of ranks 0-2, and the others all_reduce"),
         ("elsewhere", 2, "rank 2 never answered the recv of rank 1"),
     ],
+    ids=["asleep", "other op", "elsewhere"],
 )
 def test_why_names_the_rank_behind_a_stall_while_the_job_hangs_and_after_it_is_killed(fault, reports, evidence):
     with jobs.started(*stuck(fault)):
@@ -166,14 +168,17 @@ def test_of_a_crash_the_thread_that_it_hit_is_shown():
 
 
 @pytest.mark.torch
+@pytest.mark.exhaustive
 def test_stall_that_ends_is_no_failure():
     jobs.run(*stuck("recovers"))
     assert ([record["stall"] for record in stalls()], launches()[0]["verdict"]) == (["open", "over"] * 2, "ok")
 
 
 @pytest.mark.torch
+@pytest.mark.parametrize("calls", [10, 1500], ids=["over before the first batch", "many"])
 @pytest.mark.parametrize("method", ["spawn", "fork"])
-def test_timings_reach_the_file_whatever_its_limits_and_however_ranks_start(method):
+@pytest.mark.exhaustive
+def test_timings_reach_the_file_whatever_its_limits_and_however_ranks_start(method, calls):
     code = f"""
         import logging, rankfilter, torch, torch.distributed as dist
         def main(rank):
@@ -181,11 +186,11 @@ def test_timings_reach_the_file_whatever_its_limits_and_however_ranks_start(meth
             handler = rankfilter.RankFileHandler("logs/{{rank}}.jsonl")
             handler.setFormatter(rankfilter.JsonFormatter(max_line_bytes=500))
             logging.basicConfig(handlers=[handler], level="ERROR")
-            for _ in range(1500):
+            for _ in range({calls}):
                 dist.barrier()
         rankfilter.comms.profile().start()
         if __name__ == "__main__":
             torch.multiprocessing.start_processes(main, nprocs=2, start_method={method!r})
     """
     jobs.python(code)
-    assert [(row["op"], row["count"]) for row in timings("logs")["ops"]] == [("barrier", 1500)]
+    assert [(row["op"], row["count"]) for row in timings("logs")["ops"]] == [("barrier", calls)]

@@ -136,6 +136,22 @@ def test_replica_that_restarts_alone_is_compared_with_those_that_lived_on():
     assert offline() == [("replicas_disagree", 3, [2])]
 
 
+@pytest.mark.parametrize("is_live", [False, True])
+def test_jobs_that_run_at_once_are_each_checked_by_themselves(is_live):
+    points = [
+        [Emitter(rank, 3, at=n, path=f"logs/{n}-{rank}.jsonl", pid=10 * n + rank, run_id=str(n)) for rank in range(3)]
+        for n in (1, 2)
+    ]
+    analyzer, found = Analyzer("logs"), []
+    for step in range(WINDOW + 20):
+        do(points[0], step, "aab" if step == WINDOW + 9 else "aaa"), do(points[1], step, "c-c" if step == 7 else "ccc")
+        found += analyzer.check() if is_live else []
+    expected = [("replica_missing", 7, [1]), ("replicas_disagree", WINDOW + 9, [2])]
+    assert (brief(found) if is_live else offline()) == expected
+    assert "replica_missing" not in command("check", "--launch", 1, "logs", status=1)[0]
+    assert "replicas_disagree" not in command("check", "--launch", "last", "logs", status=1)[0]
+
+
 def test_engine_that_restarts_is_compared_with_the_trainer_that_lived_on():
     ranks = job(4)
     do(ranks, 0, "aaaa"), do(ranks, 1, "aaa-")
@@ -234,17 +250,18 @@ def test_work_and_memory_do_not_grow_with_the_steps_behind():
 
 @pytest.mark.torch
 @pytest.mark.parametrize(
-    ("flags", "expected"),
+    ("launcher", "flags", "expected"),
     [
-        ([], []),
-        (["--flip", 0], [("replicas_disagree", [0])]),
-        (["--stale", 4], [("engines_disagree", [4]), ("engines_differ_from_trainer", [4])]),
-        (["--stale", 3, 4], [("engines_differ_from_trainer", [3, 4])]),
+        jobs.exhaustive(jobs.torchrun, [], []),
+        (jobs.forked, [], []),
+        (jobs.forked, ["--flip", 0], [("replicas_disagree", [0])]),
+        jobs.exhaustive(jobs.forked, ["--stale", 4], [("engines_disagree", [4]), ("engines_differ_from_trainer", [4])]),
+        jobs.exhaustive(jobs.forked, ["--stale", 3, 4], [("engines_differ_from_trainer", [3, 4])]),
     ],
-    ids=["clean", "flipped bit", "one stale engine", "both stale"],
+    ids=["under torchrun", "clean", "flipped bit", "one stale engine", "both stale"],
 )
-def test_example_on_real_ranks(flags, expected):
-    result = jobs.run(*(jobs.forked if flags else jobs.torchrun)(5, jobs.ROOT / "examples/replicas.py", *flags))
+def test_example_on_real_ranks(launcher, flags, expected):
+    result = jobs.run(*launcher(5, jobs.ROOT / "examples/replicas.py", *flags))
     assert [(rule, ranks) for rule, step, ranks in offline() if step <= 3] == expected
     assert {step for _, step, _ in offline()} - {4} == ({3} if expected else set())
     assert "--flip" not in flags or command("check", "logs", status=1)[0] in (jobs.ROOT / "docs/events.rst").read_text()

@@ -64,6 +64,7 @@ def test_events_read_back_typed_and_whole_whatever_the_levels(rank_file):
         ),
         StepEnd(1, {0: "ok", "b": ["ok", "retry"]}),
         WeightChecksum(1, {f"layer.{n}": "NaN" for n in range(50_000)}, "engine", "a"),
+        WeightChecksum(1, {"watermark.secret": "0a1b2c3d", "attention.private_key": 7}),
     ]
     for event in emitted:
         events.emit(event)

@@ -1,15 +1,25 @@
+import importlib
 import logging
 import os
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import rankfilter
 from rankfilter import RankFilter, whoami
 from rankfilter.identity import launchers
 
+import jobs
+
 STEP = "SLURM_STEP_ID=0 "
 OMPI = "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_LOCAL_RANK=1 OMPI_COMM_WORLD_SIZE=8 "
+TPU = "TPU_WORKER_HOSTNAMES=a,b,c,d "
+SLICES = TPU + "MEGASCALE_NUM_SLICES=2 "
+ZERO = "LOCAL_RANK=0 LOCAL_WORLD_SIZE=4 "
+ERROR_FILE = "TORCHELASTIC_ERROR_FILE=/logs/job_x/attempt_3/{}/error.json "
 # In order of precedence.
 ROWS = [
     "RANK LOCAL_RANK WORLD_SIZE",
@@ -97,6 +107,27 @@ def test_each_launcher_gives_all_its_numbers_and_beats_those_after_it(first):
         ("RANK=5 WORLD_SIZE=16 " + OMPI, (5, None, 16), True),
         ("RANK=4 WORLD_SIZE=8 " + OMPI, (4, None, 8), True),
         ("PMIX_RANK=5 WORLD_SIZE=2", (5, None, None), True),
+        # TPU hosts
+        (TPU + "TPU_WORKER_ID=0", (0, 0, 4), False),
+        (TPU + "TPU_WORKER_ID=3", (3, 0, 4), True),
+        (TPU + "TPU_WORKER_ID=4", (None, None, None), False),
+        (TPU + "TPU_WORKER_ID=1 TPU_PROCESS_ADDRESSES=a:8471,b:8471", (1, 0, 2), True),
+        (SLICES + "TPU_WORKER_ID=0 MEGASCALE_SLICE_ID=0", (0, 0, 8), False),
+        (SLICES + "TPU_WORKER_ID=0 MEGASCALE_SLICE_ID=1", (4, 0, 8), True),
+        ("TPU_WORKER_HOSTNAMES=a TPU_WORKER_ID=0 MEGASCALE_SLICE_ID=1 MEGASCALE_NUM_SLICES=2", (1, 0, 2), True),
+        ("TPU_WORKER_HOSTNAMES=localhost TPU_WORKER_ID=0", (None, None, None), False),
+        # TPU hosts of which too little is known
+        ("TPU_WORKER_ID=1", (None, None, None), True),
+        ("TPU_WORKER_ID=0 MEGASCALE_SLICE_ID=1 MEGASCALE_NUM_SLICES=2", (None, None, None), True),
+        (TPU + "TPU_WORKER_ID=0 MEGASCALE_SLICE_ID=1", (None, None, None), True),
+        (SLICES + "TPU_WORKER_ID=0", (None, None, None), False),
+        # TPU hosts with several processes
+        (TPU + "TPU_WORKER_ID=1 PJRT_LOCAL_PROCESS_RANK=0 CLOUD_TPU_TASK_ID=4", (None, 0, None), False),
+        (TPU + "TPU_WORKER_ID=1 TPU_VISIBLE_CHIPS=0", (None, None, None), False),
+        (TPU + "TPU_WORKER_ID=0 LOCAL_RANK=1", (None, 1, None), True),
+        (TPU + "TPU_WORKER_ID=1 RAY_JOB_CONFIG_JSON_ENV_VAR={}", (None, None, None), False),
+        (TPU + "TPU_WORKER_ID=1 RANK=1", (1, None, None), True),
+        (TPU + "TPU_WORKER_ID=1 PMIX_RANK=1", (1, None, None), True),
         # Not ranks
         ("JOB_COMPLETION_INDEX=1 SLURM_ARRAY_TASK_ID=1 LWS_WORKER_INDEX=1", (None, None, None), False),
         ("SKYPILOT_NODE_RANK=1 OMPI_COMM_WORLD_NODE_RANK=1", (None, None, None), False),
@@ -131,6 +162,10 @@ def test_only_ascii_digits_are_a_number(text):
         ("TORCHELASTIC_RUN_ID=a SLURM_JOB_ID=77", "run_id", "a"),
         ("TORCHELASTIC_RUN_ID=a RANKFILTER_RUN_ID=b", "run_id", "b"),
         *((f"{name}=j", "run_id", "j") for name in ("FLUX_JOB_ID", "LSB_JOBID", "SKYPILOT_TASK_ID")),
+        *((f"{name}=j", "run_id", "j") for name in ("COBALT_JOBID", "OAR_JOB_ID", "PJM_JOBID")),
+        ("PBS_JOBID=81[2].server", "run_id", "81[2].server"),
+        ("PBS_JOBID=81 SLURM_JOB_ID=77", "run_id", "77"),
+        ("JOB_ID=81", "run_id", None),
         ("LOCAL_RANK=1", "source", None),
     ],
 )
@@ -139,7 +174,87 @@ def test_other_fields(variables, field, expected):
     assert getattr(whoami(), field) == expected
 
 
+@pytest.mark.parametrize(
+    ("command", "rank"),
+    [
+        ("tune run --nproc_per_node 2 recipe --config c", None),
+        ("-u -m torchtune._cli.tune run --nnodes=2 recipe --config c", None),
+        ("tune run recipe --config c", 1),
+        ("-m torchtune._cli.tune run recipe --config c --nproc_per_node 2", 1),
+        ("tune download --help", 1),
+        ("tune run", 1),
+        ("tune.py run --fast", 1),
+        ("composer -n 2 train.py", None),
+        ("-uW ignore composer -n 2 train.py", None),
+        ("-BX utf8 -m torchtune._cli.tune run --nnodes=2 recipe", None),
+        ("colossalai run --nproc_per_node 2 train.py", None),
+    ],
+)
+def test_program_under_srun_has_the_tasks_rank_unless_it_only_launches(command, rank):
+    Path("torchtune/_cli").mkdir(parents=True)
+    for name in ("tune", "tune.py", "torchtune/_cli/tune.py", "composer", "colossalai"):
+        jobs.script("import rankfilter; print(rankfilter.whoami().rank)", name=name)
+    task = {"SLURM_PROCID": 1, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 2}
+    assert jobs.run(sys.executable, *command.split(), env=task).stdout == f"{rank}\n"
+
+
+def test_argument_of_a_program_on_stdin_is_not_taken_for_a_launcher():
+    program = jobs.script("import rankfilter; print(rankfilter.whoami().rank)")
+    assert jobs.run("sh", "-c", '"$0" - deepspeed < "$1"', sys.executable, program, env={"RANK": 1}).stdout == "1\n"
+
+
+@pytest.mark.parametrize(
+    ("variables", "place"),
+    [
+        # LOCAL_RANK=0 on every rank
+        (ZERO + ERROR_FILE.format(2) + "RANK=3 WORLD_SIZE=5", 2),
+        (ZERO + "RANK=3 WORLD_SIZE=4", 3),
+        (ZERO + "RANK=6 WORLD_SIZE=8 GROUP_RANK=1 GROUP_WORLD_SIZE=2 TORCHELASTIC_ERROR_FILE=", 2),
+        (ZERO + "RANK=6 WORLD_SIZE=8 NODE_RANK=1", 2),
+        (ZERO + "RANK=5 WORLD_SIZE=8 " + OMPI, 1),
+        (STEP + "RANK=3 LOCAL_RANK=0 SLURM_PROCID=3 SLURM_LOCALID=1 SLURM_STEP_NUM_TASKS=4", 1),
+        # LOCAL_RANK=0 on the first rank of a node, where nodes are unequal or take ranks in turn
+        (ZERO + ERROR_FILE.format(0) + "RANK=6 WORLD_SIZE=12 GROUP_RANK=1 GROUP_WORLD_SIZE=3", 0),
+        (ZERO + "RANK=6 WORLD_SIZE=16 GROUP_RANK=1 GROUP_WORLD_SIZE=3", 0),
+        (ZERO + "RANK=6 WORLD_SIZE=10 NODE_RANK=1", 0),
+        (ZERO + "RANK=1 WORLD_SIZE=8 NODE_RANK=1", 0),
+        (ZERO + "RANK=1 WORLD_SIZE=8", 0),
+        (ZERO + "RANK=6 WORLD_SIZE=12 NODE_RANK=1 WG_BACKEND=ray", 0),
+        ("RANK=5 LOCAL_RANK=0 LOCAL_WORLD_SIZE=1 WORLD_SIZE=8 " + OMPI, 0),
+    ],
+)
+def test_place_on_the_node_is_found_though_the_local_rank_is_0(variables, place):
+    os.environ.update(pair.split("=") for pair in variables.split())
+    assert rankfilter.whoami().local_rank == 0
+    assert [n for n in range(4) if rankfilter.RankFilter(n, per="node").filter(logging.makeLogRecord({}))] == [place]
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(("sizes", "options"), [((1, 2), []), ((2, 2), [f"--log-dir={os.devnull}"])])
+@pytest.mark.exhaustive
+def test_each_node_has_one_first_rank_under_torchruns_virtual_local_rank(sizes, options):
+    if "--virtual-local-rank" not in importlib.import_module("torch.distributed.run").get_args_parser().format_help():
+        pytest.skip("this version of torchrun has no --virtual-local-rank")
+    program = jobs.script("""
+        import logging, os, rankfilter, torch.distributed as dist
+        dist.init_process_group("gloo")
+        me, record = rankfilter.whoami(), logging.makeLogRecord({"name": "job", "levelno": logging.INFO})
+        shown = bool(rankfilter.RankFilter(per="node").filter(record))
+        primaries = rankfilter.is_primary(per="node"), rankfilter.is_primary("last", per="node")
+        worker = rankfilter.run_once(lambda: me.rank, per="node")
+        os.write(1, f"{me.rank} {os.environ['LOCAL_RANK']} {me.local_rank} {shown} {primaries} {worker}\\n".encode())
+        dist.destroy_process_group()
+    """)
+    port, options = jobs.free_port(), ["--nnodes=2", "--virtual-local-rank", *options]
+    commands = [jobs.torchrun(sizes[node], f"--node-rank={node}", *options, program, port=port) for node in (0, 1)]
+    with jobs.started(*commands[0]) as one, jobs.started(*commands[1]) as other:
+        nodes = [sorted(jobs.finish(agent).stdout.splitlines()) for agent in (one, other)]
+    for lines, first, size in zip(nodes, (0, sizes[0]), sizes, strict=True):
+        assert lines == [f"{first + n} 0 0 {n == 0} {n == 0, n == size - 1} {first}" for n in range(size)]
+
+
 NAMES = sorted({name for row in ROWS for name in row.split()} - {"-"} | {"NODE_RANK", "SLURM_STEP_ID"})
+NAMES += ["TPU_WORKER_ID", "TPU_WORKER_HOSTNAMES", "MEGASCALE_SLICE_ID", "MEGASCALE_NUM_SLICES"]
 
 
 @given(st.dictionaries(st.sampled_from(NAMES), st.sampled_from(["0", "1", "2", "4", "", "x", "-1"])))

@@ -15,7 +15,8 @@ import jobs
 
 PROGRAMS = Path(__file__).parent / "programs"
 RUN = [*jobs.RANKFILTER, "run", "--"]
-TOKEN = "hunter2x9f3a"  # Programs read it from the environment, so that no traceback quotes it from their source.
+# Programs read it from a variable, so that no traceback quotes it. Its name doesn't say that it is a secret.
+TOKEN = "hunter2x9f3a"
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ TABLE = [
     Program("mask_structlog", MASKED),
     Program("mask_loguru_patcher", MASKED),
     Program("mask_loguru_format", MASKED),
-    Program("mask_uvicorn", (Line("GET /status?token=***", stream="stdout"), DISK_FULL)),
+    Program("mask_uvicorn", (Line("GET /status?code=***", stream="stdout"), DISK_FULL)),
     # What ends the program still does, on any rank.
     Program("absl_fatal", printed=(), status=-signal.SIGABRT),
     Program("exit_handler", printed=(), status=3),
@@ -141,6 +142,11 @@ TABLE = [
     Program("loguru_stdout", stream="stdout"),
     Program("werkzeug_server", (Line("GET /status"), DISK_FULL), printed=("fine",)),
 ]
+# The default run tries every program on a quiet rank, and these on a shown one too.
+ONE_OF_EACH_KIND = [
+    *("mask_filter", "mask_formatter", "mask_stream", "warning_and_crash", "split_streams", "queue_listener"),
+    *("json_file", "assert_logs", "structlog_formatter", "loguru_stdout"),
+]
 
 
 @dataclass(frozen=True)
@@ -166,7 +172,7 @@ def outcome(program, rank, *, under_run):
     folder = Path("with" if under_run else "without")
     folder.mkdir()
     command = [*(RUN if under_run else []), sys.executable, *(program.arguments or [PROGRAMS / f"{program.name}.py"])]
-    result = jobs.run(*command, cwd=folder, status=None, env={"RANK": rank, "WORLD_SIZE": 2, "API_TOKEN": TOKEN})
+    result = jobs.run(*command, cwd=folder, status=None, env={"RANK": rank, "WORLD_SIZE": 2, "ACCESS_CODE": TOKEN})
     files = {str(path.relative_to(folder)): path.read_bytes().decode() for path in folder.rglob("*") if path.is_file()}
     return Outcome(
         status=result.returncode,
@@ -212,8 +218,14 @@ def check_row(program, rank, plain):
         assert bool(plain.places_with(line.text)) == bool(line.logged), line.text
 
 
-@pytest.mark.parametrize("rank", [0, 1], ids=["shown", "quiet"])
-@pytest.mark.parametrize("program", [pytest.param(row, id=row.name, marks=row.marks) for row in TABLE])
+def cases():
+    for program in TABLE:
+        marks = program.marks if program.name in ONE_OF_EACH_KIND else (*program.marks, pytest.mark.exhaustive)
+        yield pytest.param(program, 0, id=f"{program.name}-shown", marks=marks)
+        yield pytest.param(program, 1, id=f"{program.name}-quiet", marks=program.marks)
+
+
+@pytest.mark.parametrize(("program", "rank"), list(cases()))
 @pytest.mark.slow
 def test_program_keeps_its_meaning(program, rank):
     plain = outcome(program, rank, under_run=False)
@@ -237,7 +249,7 @@ def test_program_keeps_its_meaning(program, rank):
 @pytest.mark.parametrize("name", ["mask_filter", "mask_formatter"])
 def test_backlog_has_the_masked_line(name):
     ours = outcome(Program(name), 1, under_run=True)
-    [remembered] = jobs.records(ours.consoles["stderr"])[0]["backlog"]
+    [remembered] = next(r["backlog"] for r in jobs.records(ours.our_files["logs/default-1.jsonl"]) if "backlog" in r)
     assert "signed in with ***" in remembered["message"]
 
 

@@ -124,6 +124,7 @@ def test_primary_only_keeps_the_signature_and_handles_methods_and_coroutines():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_type_checker_sees_through_them():
     api = pytest.importorskip("mypy.api")
     name = jobs.script("""

@@ -102,6 +102,7 @@ def job(tmp_path_factory):
     """
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("job"))
+        patch.setenv("PYTHONPATH", jobs.quick_torch()["PYTHONPATH"])
         without_a_launcher(code, [0, 0, 0])
         found = reports(range(3))
         return {"log": Path("rank1.log").read_text(), **{name: [one[name] for one in found] for name in found[0]}}
@@ -148,6 +149,7 @@ class TestOneJob:
 
 
 @pytest.mark.parametrize(("victim", "complaint"), [(0, "lost the group's Store"), (2, "rank 2, died or exited")])
+@pytest.mark.exhaustive
 def test_killed_primary_is_noticed_though_its_forked_child_lives_on(victim, complaint):
     code = f"""
         def die():
@@ -162,6 +164,7 @@ def test_killed_primary_is_noticed_though_its_forked_child_lives_on(victim, comp
         assert report["error"].startswith(("PrimaryFailed: ", "StoreLost: ")) and complaint in report["error"]
 
 
+@pytest.mark.exhaustive
 def test_timeout_holds_when_the_stores_host_freezes():
     code = """
         pid = run_once(os.getpid)
@@ -172,6 +175,7 @@ def test_timeout_holds_when_the_stores_host_freezes():
     assert "the Store's host, usually rank 0, does not answer" in reports([1])[0]["error"]
 
 
+@pytest.mark.exhaustive
 def test_killed_waiter_does_not_hold_the_primary_and_a_forked_child_is_refused():
     code = """
         run_once(int)
@@ -188,6 +192,7 @@ def test_killed_waiter_does_not_hold_the_primary_and_a_forked_child_is_refused()
     assert "without 1 of its ranks" in primary.stderr and "this is a rank's forked child" in primary.stdout
 
 
+@pytest.mark.exhaustive
 def test_each_node_and_role_has_its_primary():
     code = """
         role = os.environ["ROLE_NAME"]
@@ -203,6 +208,7 @@ def test_each_node_and_role_has_its_primary():
     assert [list(report.values()) for report in reports(range(4))] == [[0, 1, None, error]] * 2 + [[2, 3, 2, error]] * 2
 
 
+@pytest.mark.exhaustive
 def test_after_a_restart_on_two_nodes_no_rank_reads_the_last_launchs_answer():
     code = """
         launch = sum(name.startswith(f"started-{rank}-") for name in os.listdir())

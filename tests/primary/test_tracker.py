@@ -124,6 +124,7 @@ def test_three_ranks_make_one_run_in_each_real_tracker():
 
 
 @pytest.mark.torch
+@pytest.mark.exhaustive
 def test_example_with_two_roles_has_one_tracker_and_every_producers_console():
     console = jobs.two_agents(["--role=producer"], ["--role=trainer"], program=jobs.ROOT / "examples/roles.py")
     speakers = [line.partition("[")[2].partition("]")[0] for line in console.splitlines() if "samples" in line]

@@ -84,12 +84,15 @@ CASES = {
         ),
     ),
 }
+for name in ("gather_single", "gather_into_tensor"):  # From torch 2.14 on.
+    if hasattr(dist, name):
+        CASES[name] = (lambda: [floats(10), root(floats(40)), 0], {("gather", 160)})
 UNSEEN_BY_THE_FALLBACK = ("isend", "irecv", "batch_isend_irecv")
 
 
 def communicates(name):
     """All that torch.distributed offers, less what only asks about groups, or makes or ends them."""
-    other = ("get_", "is_", "init_", "new_", "destroy_", "register_", "split_", "shrink_", "supports_", "_")
+    other = ("get_", "set_", "is_", "init_", "new_", "destroy_", "register_", "split_", "shrink_", "supports_", "_")
     return not name.startswith(other) and name not in ("breakpoint", "record_comm", "rendezvous")
 
 

@@ -20,7 +20,7 @@ CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by pe
 def check(name, path):
     launch, expected = launches(path)[-1], EXPECTED[name]
     assert launch["verdict"] in expected["verdicts"]
-    assert launch["cause"] in (expected["cause"], *expected.get("also_causes", ()))
+    assert (launch["cause"] or "none") in (expected["cause"], *expected.get("also_causes", ()))
     assert expected["culprits"] is None or set(launch["culprits"]) <= set(expected["culprits"])
     assert re.search(expected["error_regex"] or "", launch["error"] or "")
     return launch
@@ -30,10 +30,12 @@ def check(name, path):
 def test_sample_has_its_verdict_with_advice_and_with_proof_that_stands_in_the_file(name):
     launch = check(name, SAMPLES / name)
     lines = re.sub(r"\x1b\[\d+m", "", (SAMPLES / name).read_bytes().decode()).split("\n")
-    assert launch["advice"] and launch["proof"]
+    has_failed = launch["verdict"] not in ("ok", "unknown")
+    assert launch["advice"] and bool(launch["proof"]) == has_failed
+    assert launch["launch"] == EXPECTED[name].get("launches", launch["launch"])
     for proof in launch["proof"]:
         assert proof["file"] == str(SAMPLES / name) and proof["text"] in lines[proof["line"] - 1]
-    assert command("why", SAMPLES / name, status=1)[0].count(launch["summary"] + "\n  what to do ") == 1
+    assert command("why", SAMPLES / name, status=int(has_failed))[0].count(launch["summary"] + "\n  what to do ") == 1
 
 
 def before_each_line(prefix):
@@ -57,6 +59,10 @@ def test_sample_keeps_its_verdict_however_it_was_saved(name, change):
     text = CHANGES[change]((SAMPLES / name).read_bytes().decode())
     if name.startswith("mpi_fatal") and change.startswith("after"):
         text = re.sub(r"(?m)^(\d): ", r"[\1] ", text).replace("[0] ", "[rank0]: ").replace("[1] ", "[rank1]: ")
+    if name.startswith("appended_jobs") and change.startswith(
+        "after"
+    ):  # Only the file's first lines tell its jobs apart.
+        text = (SAMPLES / name).read_text() + text
     Path("out").write_bytes(text.encode())
     check(name, "out")
 
@@ -170,10 +176,6 @@ CASES = {
     "NCCL's error on its peers follows from a rank's death": (
         traceback("DistBackendError: NCCL error in: a.cpp:1, internal error", "[rank0]: ") + failed(1, -9),
         ("vanished", [1], None),
-    ),
-    "a traceback after 70 MB of progress bars": (
-        BAR * 1_500_000 + traceback("KeyError: 1") + failed(1),
-        ("error", [1], "program"),
     ),
     "torchrun twice, without a banner": (
         traceback("KeyError: 1")
@@ -312,8 +314,20 @@ def test_verdict(name):
     command("why", "out", status=int(expected != HEALTHY))
 
 
+@pytest.mark.parametrize("megabytes", [5, jobs.exhaustive(70)])
+@pytest.mark.slow
+def test_traceback_is_found_after_a_long_line_of_progress_bars(megabytes):
+    bars = BAR * (megabytes * 10**6 // len(BAR))
+    assert why(bars + traceback("KeyError: 1") + failed(1)) == ("error", [1], "program")
+    command("why", "out", status=1)
+
+
 def test_unknown_shows_the_last_error_where_each_rank_was_and_what_would_tell():
-    why(steps(1, 2, prefix="[rank0]: ") + steps(1, prefix="[rank1]: ") + "[rank1]: ERROR:data:no shard\n")
+    why(
+        steps(1, 2, prefix="[rank0]: ")
+        + steps(1, prefix="[rank1]: ")
+        + "[rank1]: ERROR:data:no shard\n[rank1]: waiting\n"
+    )
     [launch] = launches("out")
     assert (launch["verdict"], launch["error"], launch["action"]) == ("unknown", "no shard", None)
     assert [(place["ranks"], place["step"]) for place in launch["places"]] == [([0], 2), ([1], 1)]

@@ -1,7 +1,7 @@
 """Faults injected into real torchrun jobs. Most of them are replayed from the logs of an earlier run.
 
-With RECORD_FAULTS=1 all of them run, and their logs replace those in tests/samples/faults. With -s as well, this prints
-the table in docs/why.rst.
+With RECORD_FAULTS=1 all of them run, and a new one's logs are kept in tests/samples/faults. With -s as well, this
+prints which rank torchrun blames for each.
 """
 
 import os
@@ -18,7 +18,9 @@ from logs import command, launches
 
 FAULTY = jobs.ROOT / "tests/programs/faulty.py"
 IS_RECORDING = bool(os.environ.get("RECORD_FAULTS"))
-ALWAYS_RUN = ("exception", "SIGKILL", "watchdog", "SIGTERM to the launcher", "restart")
+NOT_RECORDED = ("exception", "SIGKILL", "watchdog", "SIGTERM to the launcher", "restart")
+LIVE = [*NOT_RECORDED[:1], *map(jobs.exhaustive, NOT_RECORDED[1:])]
+ENDED_BY_SIGNALS = ("SIGKILL", "SIGTERM to the launcher", "logged, then killed", "primary killed", "Ctrl-C")
 # The verdict, the culprits and the cause of each launch.
 CASES = {
     "exception": [("error", [2], "program")],
@@ -64,7 +66,6 @@ def recording_of(fault):
 
 def record(fault):
     """Keep the job's logs, without this machine's name and paths."""
-    shutil.rmtree(recording_of(fault), ignore_errors=True)
     (recording_of(fault) / "logs").mkdir(parents=True)
     paths = {Path.cwd(): "/job", sys.prefix: "/venv", sys.base_prefix: "/python", jobs.ROOT: "/rankfilter"}
 
@@ -73,18 +74,21 @@ def record(fault):
             text = text.replace(str(path), replacement)
         return re.sub(rf"\b{re.escape(socket.gethostname())}\b", "node-0", text)
 
-    for path in (Path("console"), *Path("logs").iterdir()):
+    for path in (Path("console"), *Path("logs").glob("[!.]*")):
         (recording_of(fault) / neutral(str(path))).write_text(neutral(path.read_text()))
 
 
-def check_verdicts(fault):
+def check_verdicts(fault, is_live=False):
     # Also without what the launcher logged, as when the program calls `configure` itself.
     shutil.copytree("logs", "ranks", ignore=shutil.ignore_patterns("*unknown*"))
     for paths in (["logs"], ["logs", "console"], ["ranks"]):
-        assert verdicts(*paths, error=ERRORS.get(fault, "")) == CASES[fault], paths
+        # A rank that its launcher ended looks like one that was killed, so there `why` may have to blame nobody.
+        is_unsure = paths == ["ranks"] and fault in ENDED_BY_SIGNALS and is_live
+        if not (is_unsure and "can't tell SIGKILL from SIGTERM" in launches(*paths)[-1]["summary"]):
+            assert verdicts(*paths, error=ERRORS.get(fault, "")) == CASES[fault], paths
 
 
-@pytest.mark.parametrize("fault", [] if IS_RECORDING else [fault for fault in CASES if fault not in ALWAYS_RUN])
+@pytest.mark.parametrize("fault", [] if IS_RECORDING else [fault for fault in CASES if fault not in NOT_RECORDED])
 def test_why_names_the_culprit_in_recorded_logs(fault):
     shutil.copytree(recording_of(fault), ".", dirs_exist_ok=True)
     check_verdicts(fault)
@@ -109,8 +113,15 @@ def test_why_names_the_culprit_in_logs_from_a_gpu(fault, verdict, cause):
         assert "dump" not in f"{launch['error']} {launch['notes']}"
 
 
+def test_beats_of_a_hang_are_read_from_their_recording():
+    shutil.copytree(recording_of("hang"), ".", dirs_exist_ok=True, copy_function=shutil.copy)
+    assert verdicts("logs") == [("stalled", [2], "timeout")]
+    assert re.search(r"with its worker at hanging.py:\d+ in wait_for_go", launches("logs")[0]["summary"])
+    assert re.search(r"it had begun \d+ of the \d+ collectives", command("why", "logs", status=1)[0])
+
+
 @pytest.mark.torch
-@pytest.mark.parametrize("fault", CASES if IS_RECORDING else ALWAYS_RUN)
+@pytest.mark.parametrize("fault", CASES if IS_RECORDING else LIVE)
 def test_why_names_the_culprit(fault):
     expected = CASES[fault]
     Path("nccl-tuning").mkdir()  # A folder's name must not make an error look like NCCL's.
@@ -118,13 +129,14 @@ def test_why_names_the_culprit(fault):
     result = jobs.run(*jobs.RANKFILTER, "run", "--", *job, status=int(expected[-1][0] != "ok"))
     Path("console").write_text(result.stderr)
     print(f"\n{fault}: torchrun blames", re.findall(r"(?s)Root Cause.*?rank +: (\d+)", result.stderr)[:1], expected)
-    check_verdicts(fault)
-    if fault not in ALWAYS_RUN:
+    check_verdicts(fault, is_live=True)
+    if fault not in NOT_RECORDED and not recording_of(fault).exists():
         record(fault)
 
 
 @pytest.mark.torch
 @pytest.mark.parametrize("fault", ["exception", "SIGKILL"])
+@pytest.mark.exhaustive
 def test_why_reads_a_job_that_never_used_rankfilter(fault):
     result = jobs.run(*jobs.torchrun(4, "--tee=3", "--log-dir=consoles", FAULTY, fault), status=1)
     Path("once").write_text(result.stdout + result.stderr)

@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -13,23 +12,7 @@ import pytest
 from rankfilter.read.input.follow import Follower
 
 import jobs
-from logs import START, Rank, ago, command, merged, said
-
-
-@contextmanager
-def following(*arguments, **options):
-    """Gives a function that waits for an event with some text, and returns all events so far."""
-    with (
-        open(".out", "wb") as out,
-        jobs.started(*jobs.RANKFILTER, "merge", "--follow", "--json", *arguments, stdout=out, **options) as process,
-    ):
-
-        def shown(text):
-            jobs.wait_for(lambda: text in (now := Path(".out").read_text()) and now.endswith("\n"), 30)
-            return [event for event in jobs.records(Path(".out").read_text()) if event["logger"] != "rankfilter"]
-
-        shown.process = process
-        yield shown
+from logs import START, Rank, ago, command, following, merged, said
 
 
 def brief(events):

@@ -1,16 +1,17 @@
 import gzip
 import json
+import re
 from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rankfilter.read.input import files
+from rankfilter.read.input import long_lines
 from rankfilter.read.parse import prefixes
 
 import jobs
-from logs import Rank, command, merged, said, verdicts
+from logs import Rank, command, launches, merged, said, verdicts
 
 TIME = "2026-01-05T09:30:00.123456789Z"
 BOTH = [("hello", [0, 1]), ("bye", [0, 1])]
@@ -97,7 +98,7 @@ def test_torchruns_folders_are_launches_of_local_ranks():
         "loss: high\nacc: high\ntop1: 5\ntop5: 5\n",
         "kernel.cu:12: warning\nkernel.cu:13: warning\n",
         "[1] first\n[2] second\n",
-        'a\na\n0: b\n{not json\n{"a": 1}\n',
+        'a\nc\n0: b\n{not json\n{"a": 1}\n',
     ],
 )
 def test_ordinary_output_is_shown_whole_and_without_a_rank(text):
@@ -200,22 +201,55 @@ def test_file_as_people_have_it_reads_as_the_clean_one(kind, change):
     assert merged(write(AS_PEOPLE_HAVE_IT[change](clean))) == merged(write(clean, "clean"))
 
 
-def test_what_is_passed_over_is_reported_and_the_rest_is_read(monkeypatch):
-    monkeypatch.setattr(files, "MAX_LINE_BYTES", 2_000_000)
+def test_what_is_passed_over_is_reported_and_the_rest_is_read():
     good = Rank(0, noted=False, path="raw").say("caf?").path.read_bytes()
     deep = good.replace(b"}", b', "x": ' + b"[" * 100_000 + b"]" * 100_000 + b"}")
-    write(b"x" * 3_000_000 + b"\n" + deep + good.replace(b"?", b"\xe9") + good[:70], "logs/a.jsonl")
+    write(deep + good.replace(b"?", b"\xe9") + good[:70], "logs/a.jsonl")
     write(gzip.compress(b"whole\n")[:-6], "logs/b.gz"), write(bytes(range(256)) * 9, "logs/c.tar"), write("", "logs/d")
     out, err = command("merge", "--json", "logs")
     assert sorted(jobs.messages(out)) == ["caf\ufffd", "whole"]
     for text in (
-        "3,000,001 bytes",
         "nested over 200",
         "record that is cut short",
         "b.gz: the gzip",
         "c.tar: passed over",
     ):
         assert err.count(text) == 1
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", ""])
+def test_huge_line_keeps_its_ends_and_says_so(end):
+    huge = "[rank1]: begin" + "\N{EURO SIGN}" * 500_000 + "end" + end
+    out, err = command("merge", "--json", write("[rank1]: before\n" + huge + ("[rank1]: after\n" if end else "")))
+    before, line, *after = jobs.messages(out)
+    first, left_out, last = re.fullmatch(r"begin(\u20ac+) \[([\d,]+) bytes left out\] (\u20ac+)end", line).groups()
+    assert (before, after) == ("before", ["after"] if end else [])
+    assert len(line) < 40_000 and len(first + last) + int(left_out.replace(",", "")) / 3 == 500_000
+    assert err.count("job.log: left out the middle of a line of 1,500,0") == 1
+
+
+def test_lines_after_a_huge_one_keep_their_numbers():
+    [launch] = launches(write("x" * 1_500_000 + "\ntorch.OutOfMemoryError: CUDA out of memory.\n"))
+    assert (launch["cause"], launch["proof"][0]["line"]) == ("gpu_memory", 2)
+
+
+def test_error_in_the_middle_of_a_bars_huge_line_is_kept():
+    states = f"\r 50%|{'#' * 1000}| 1/2 [00:01<00:01,  1.50it/s]" * 1100
+    [launch] = launches(write(states + "torch.OutOfMemoryError: CUDA out of memory." + states + "\n"))
+    assert launch["cause"] == "gpu_memory"
+
+
+def test_huge_record_of_our_own_reads_whole():
+    Rank(0, noted=False).say("x" * 1_500_000)
+    assert said() == [("x" * 1_500_000, [0])]
+
+
+@pytest.mark.parametrize("shift", range(11))
+def test_record_that_loses_its_middle_is_still_a_record(shift, monkeypatch):
+    monkeypatch.setattr(long_lines, "MAX_RECORD_BYTES", 0)
+    Rank(3, noted=False).say("x" * shift + '\x01\\"y' * 100_000 + "x" * shift)
+    [(message, ranks)] = said()
+    assert ranks == [3] and " bytes left out] " in message
 
 
 def test_standard_input_and_unreadable_paths():

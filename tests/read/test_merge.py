@@ -1,3 +1,4 @@
+import json
 import os
 import pty
 import random
@@ -51,6 +52,19 @@ def test_one_ranks_different_exception_is_not_hidden():
         error = {"exc_type": "RuntimeError", "exc_message": "out of memory" if number == 2 else f"peer {number} left"}
         rank.say("step failed", "ERROR", **error, exc_info="Traceback")
     assert said() == [("step failed", [0, 1, 3]), ("step failed", [2])]
+
+
+@pytest.mark.parametrize("flags", [[], ["--exact"]])
+@pytest.mark.parametrize(
+    "rewrite",
+    [lambda record: record | {"cluster": "a"}, lambda record: dict(sorted(record.items()))],
+    ids=["adds a field", "sorts the fields"],
+)
+def test_different_exceptions_stay_apart_whatever_a_collector_does_to_the_fields(rewrite, flags):
+    for rank, text in zip(ranks(2, noted=False), ["peer left", "out of memory"], strict=True):
+        rank.say("step failed", "ERROR", exc_type="RuntimeError", exc_message=text, exc_info="Traceback")
+        rank.path.write_text(json.dumps(rewrite(json.loads(rank.path.read_text()))) + "\n")
+    assert said(*flags, "logs") == [("step failed", [0]), ("step failed", [1])]
 
 
 @pytest.mark.parametrize("window", [60_000, 200], ids=["one window", "many windows"])
@@ -117,6 +131,16 @@ def test_bad_selection_is_refused_by_name(flag):
     assert command("merge", flag, "(", "logs", status=2)[1].startswith(f"rankfilter merge: {flag}: ")
 
 
+def test_milliseconds_are_not_taken_for_minutes():
+    Rank(0).say("one")
+    assert "--since: cannot read '500ms'" in command("merge", "--since", "500ms", "logs", status=2)[1]
+    assert said("--since", "5mins", "logs") == said("--since", "2 hours ago", "logs") == []
+
+
+def test_pattern_with_too_large_a_count_is_refused_like_any_other():
+    assert "is not a regular expression" in command("merge", "--grep", "a{99999999999}", "logs", status=2)[1]
+
+
 @pytest.mark.parametrize(("env", "coloured"), [({}, True), ({"NO_COLOR": 1}, False)])
 def test_colour_is_for_a_terminal_only_and_a_logs_own_codes_stay_text(env, coloured):
     Rank(0, noted=False).say("[bold]a[/] \x1b[2J\nforged", "ERROR")
@@ -148,6 +172,7 @@ def test_it_is_quiet_under_head(flags):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_4096_files_need_no_more_than_1024_descriptors():
     def limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))

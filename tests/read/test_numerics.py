@@ -232,3 +232,72 @@ def test_spell_that_was_survived_is_not_blamed_on_a_long_console_either(as_json)
             say(rank, f"step {step} loss {'nan' if is_bad else 2.5}")
             say(rank, "read a batch")
     assert notes(launches("job.out")[0]) == [("not_finite", "loss", 300, [1]), ("not_finite", "loss", 500, [3])]
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_value_that_only_one_rank_logs_did_not_begin_there(raises):
+    for rank in range(4):
+        writer = Rank(rank)
+        for step in range(20):
+            writer.say(only_rank_0_logs_the_loss(rank, step))
+        writer.crash("ValueError: loss is nan") if raises else writer.end()
+    text = command("why", "logs", status=int(raises))[0]
+    assert "The value loss stopped being finite at step 16; only rank 0 logs it." in text and "first" not in text
+    assert "not finite from step 16</span>" in command("report", "logs", "-o", "-")[0]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_run_that_ends_with_a_nan_loss_says_so_first_and_shows_the_value(way):
+    for writer in job(way):
+        for batch in range(20):
+            writer.say(f"evaluated batch {batch}")
+        writer.end()
+    [launch] = launches()
+    assert launch["summary"].startswith("The loss was NaN from step 5 on, though the job finished normally")
+    assert launch["bad_loss"] == {"field": "loss", "step": 5, "value": "NaN"}
+    assert "nan" in launch["proof"][0]["text"].lower() and launch["proof"][0]["file"] == "logs/default-2.jsonl"
+
+
+def test_heading_of_the_report_is_not_a_green_ok():
+    for writer in job(bad="Infinity"):
+        writer.end()
+    assert '<h1 class="red">ok, but the loss is infinite ' in command("report", "logs", "-o", "-")[0]
+
+
+def test_nan_loss_is_told_before_a_time_limit():
+    steps = "".join(f"step {step} loss {'nan' if step > 6 else 2.5}\n" for step in range(10))
+    stop = "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-05T12:00:00 DUE TO TIME LIMIT ***\n"
+    Path("job.out").write_text(steps + stop)
+    [launch] = launches("job.out")
+    assert launch["summary"] == "The loss was NaN from step 7 on, and the job reached its time limit after step 9."
+    assert launch["notes"][0]["summary"] == "The value loss stopped being finite at step 7."
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        lambda step: f"step {step} loss {'nan' if step == 18 else 2.5}",
+        lambda step: f"step {step} loss 2.5 eval_loss=nan rare_acc=nan loss_scale=inf",
+        lambda step: f"step {step} " + ("skipped, loss nan" if step == 3 else "done"),
+    ],
+    ids=["it recovered", "other values", "once, long ago"],
+)
+def test_run_whose_last_loss_is_finite_is_plainly_ok(line):
+    writer = Rank(0, 1)
+    for step in range(20):
+        writer.say(line(step))
+    writer.end()
+    assert [(own["summary"], own["bad_loss"]) for own in launches()] == [
+        ("The job finished normally after step 19.", None)
+    ]
+
+
+@pytest.mark.parametrize("separator", [" - ", "\n"], ids=["one line", "several"])
+@pytest.mark.parametrize("before", [9, 200])
+def test_proof_shows_a_value_that_is_far_along_its_message(before, separator):
+    metrics = separator.join(f"actor/metric_{number}:0.125" for number in range(before))
+    writer = Rank(0, 1)
+    for step in range(3):
+        writer.say(f"step:{step} - auc:nan - {metrics} - actor/pg_loss:{'nan' if step else 2.5} - {metrics}")
+    writer.crash("ValueError: pg_loss is nan")
+    assert "actor/pg_loss:nan" in command("why", "logs", status=1)[0].partition("  proof ")[2]

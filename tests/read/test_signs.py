@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from rankfilter.cli.wording import advice, evidence
-from rankfilter.read.parse.anchors import anchor_of
-from rankfilter.read.why.sign import Cause, Hint, Meaning
-from rankfilter.read.why.signs import SIGNS
 from rankfilter.read.why.verdict import Reason
+from rankfilter.signs.anchors import anchor_of
+from rankfilter.signs.sign import Cause, Hint, Meaning
+from rankfilter.signs.table import SIGNS
 
 from logs import launches
 
@@ -52,7 +52,7 @@ def test_cause(sign):
     [launch] = why(f"[rank1]: {sign.example}\n" if sign.is_fatal else raised(sign))
     blamed = [] if sign.cause is Cause.MISMATCH else [1]
     assert (launch["verdict"], launch["culprits"], launch["cause"]) == ("error", blamed, sign.cause.value)
-    assert launch["advice"].startswith((advice.BY_HINT.get(sign.hint) or advice.BY_CAUSE[sign.cause]).text[:15])
+    assert launch["advice"].startswith((advice.BY_HINT.get(sign.hint) or advice.BY_CAUSE[sign.cause]).text[:14])
 
 
 @those(Meaning.TIMED_OUT, Meaning.LOST_PEER, Meaning.SIGNALLED)
@@ -114,7 +114,10 @@ def test_finished(sign):
 @those(Meaning.HARMLESS)
 def test_harmless(sign):
     under_it = 'Traceback (most recent call last):\n  File "a.py", line 1, in f\nOSError: x\n'
-    [launch] = why((raised(sign) if sign.exception else f"{sign.example}\n{under_it}") + FAILED)
+    if sign.frame:
+        under_it = under_it.replace("in f", "in _exit_function").replace("OSError: x", sign.example)
+    text = under_it if sign.frame else raised(sign) if sign.exception else f"{sign.example}\n{under_it}"
+    [launch] = why(text + FAILED)
     assert launch["error"] is None
 
 
@@ -125,7 +128,8 @@ def test_absent(sign):
 
 @those(Meaning.ENQUEUED)
 def test_enqueued(sign):
-    ahead, behind = sign.example.replace("work: 8, last", "work: 9, last"), sign.example.replace("work: 9,", "work: 8,")
+    ahead = sign.example.replace("work: 8, last", "work: 9, last")
+    behind = "[PG ID 0 PG GUID 0(default_pg) Rank 1] Received a dump signal. Last enqueued NCCL work: 8"
     [launch] = why(f"[rank0]:{ahead}\n[rank1]:{behind}\n")
     assert (launch["verdict"], launch["culprits"]) == ("stalled", [1])
 
@@ -135,7 +139,7 @@ def test_worker_counts_towards_the_size(sign):
     """With it, the job has a rank beside the one that timed out, or the end that follows has a rank."""
     if "pid>" in sign.pattern:
         other = sign.example.replace("71", "72")
-        assert why(f"{sign.example}\n{other}\n{TIMED_OUT.format(0)}")[0]["culprits"] == [1]
+        assert why(f"{sign.example}\n{other}\n{TIMED_OUT.format(1)}")[0]["culprits"] == [0]
     else:
         rest = "" if "rank>" in sign.pattern else "  rank : 1 (local_rank: 1)\n"
         [launch] = why(f"{sign.example}\n{rest}  exitcode : -9 (pid: 71)\n")

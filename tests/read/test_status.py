@@ -3,7 +3,6 @@
 import os
 import pty
 import re
-import sys
 from pathlib import Path
 
 import pytest
@@ -158,6 +157,15 @@ def test_lines_of_a_timer_hide_no_hang(beating):
     assert (status()["all_stopped"], status()["different"]) == (True, [2])
 
 
+@pytest.mark.parametrize("fast", [0, 8], ids=["the culprit's", "the other"])
+def test_node_whose_clock_is_three_minutes_fast_hides_no_hang(fast):
+    for rank in range(16):
+        late = rank == 2
+        running(rank, 100 - late, size=16, quiet_for=60 + late - 180 * (fast <= rank < fast + 8))
+    found = status()
+    assert (found["all_stopped"], found["different"], found["silent"]) == (True, [2], list(range(16)))
+
+
 def test_error_that_one_rank_survived_is_a_lone_warning():
     running(0, 5, size=2), running(1, 4, size=2, quiet_for=1).say("NaN in grads", "ERROR", after=0).say("step 5")
     assert [(note["ranks"], note["message"]) for note in status()["notes"]] == [([1], "NaN in grads")]
@@ -234,7 +242,7 @@ def test_watch_redraws_on_a_terminal():
 
 
 @pytest.mark.torch
-@pytest.mark.skipif(sys.platform != "linux", reason="`stacks` needs Linux")
+@pytest.mark.exhaustive
 def test_real_hang_from_symptom_to_answer():
     with jobs.started(*jobs.forked(4, jobs.ROOT / "tests/programs/stuck.py", "loader")) as job:
         jobs.wait_for(lambda: len(jobs.rank_files()) == 4 and status()["silent"] == [0, 1, 2, 3])
@@ -243,7 +251,7 @@ def test_real_hang_from_symptom_to_answer():
         found = jobs.strict(command("stacks", "--json", "logs")[0])
         assert [(group["kind"], group["ranks"]) for group in found["groups"]] == [
             *(("rank", [2]), ("rank", [0, 1, 3])),
-            *(("child", [2]), ("child", [0, 1, 3])),
+            ("child", [2]),
         ]
         assert "in all_reduce" in found["groups"][1]["stack"] and "in read_sample" in found["groups"][2]["stack"]
         assert status()["different"] == [2]
@@ -258,6 +266,7 @@ def test_real_hang_from_symptom_to_answer():
 
 
 @pytest.mark.torch
+@pytest.mark.exhaustive
 def test_primary_inside_run_once_raises_no_alarm():
     with jobs.started(*jobs.forked(4, jobs.ROOT / "tests/programs/stuck.py", "run_once")) as job:
         jobs.wait_for(lambda: len(jobs.rank_files()) == 4 and all(row["step"] == 4 for row in status()["ranks"]))

@@ -259,8 +259,8 @@ def test_abort_by_nccls_watchdog_marks_a_victim_and_any_other_abort_a_culprit(st
         ("exit('shard 2 is missing')", 1, "shard 2 is missing"),
         ("sys.exit()", 0, None),
         ("try: sys.exit(3)\nfinally: log.info('cleaning up')", 3, None),
-        ("try: sys.exit(3)\nexcept SystemExit: pass", None, None),
-        ("import threading; threading.Thread(target=sys.exit, args=[3]).start()", None, None),
+        ("try: sys.exit(3)\nexcept SystemExit: pass", 0, None),
+        ("import threading; threading.Thread(target=sys.exit, args=[3]).start()", 0, None),
         ("log.root.handlers = [Masking()]; sys.exit('bad token hunter2')", 1, "bad token ***"),
     ],
 )

@@ -28,6 +28,7 @@ LIBRARIES = """
     private, both, plain = map(logging.getLogger, ["private", "both", "plain"])
     private.propagate = plain.propagate = False
     private.addHandler(logging.StreamHandler(sys.stdout))
+    private.handlers[0].setFormatter(logging.Formatter("%(name)s: %(message)s"))
     private.addHandler(logging.FileHandler("library.log"))
     both.addHandler(logging.StreamHandler())
 """
@@ -56,7 +57,7 @@ def test_level_of_a_librarys_console_still_counts_and_switching_off_gives_it_bac
     """
     result = jobs.python(START, CONFIGURE, LIBRARIES, code)
     ours, theirs = result.stdout.splitlines()
-    assert (jobs.messages(ours), theirs, result.stderr) == (["ours"], "theirs", "")
+    assert (jobs.messages(ours), theirs, result.stderr) == (["ours"], "private: theirs", "")
 
 
 def test_capture_works_with_the_filter_on_a_handler():
@@ -237,6 +238,35 @@ def test_loguru_goes_through_the_same_rule_and_format(rank, steps):
     assert [success[name] for name in ("level", "message", "step", "extra_name")] == ["SUCCESS", "100% of it", 4, "x"]
     assert (error["logger"], error["exc_type"]) == ("__main__", "KeyError")
     assert Path("own.log").read_text().startswith("100% of it\nerror\n")
+
+
+@pytest.mark.parametrize(
+    ("set_up", "said"),
+    [
+        (CONFIGURE, ["debug", "info"]),
+        ("rankfilter.configure(log_dir='logs', level='INFO')", ["info"]),
+        (f"{CONFIGURE}, logging.getLogger('__main__').setLevel('ERROR')", []),
+    ],
+    ids=["default", "asked for", "set on the logger"],
+)
+def test_only_a_level_that_someone_chose_hides_a_line_of_loguru(set_up, said):
+    say = "from loguru import logger; logger.debug('debug'), logger.info('info')"
+    result = jobs.python(START, set_up, say, env={"RANK": 0})
+    assert jobs.messages(console(result)) == jobs.messages(rank_file(0)) == said
+
+
+def test_field_of_loguru_is_kept_beside_one_of_the_programs_record_factory():
+    code = """
+        from loguru import logger
+        def make_record(*args, **kwargs):
+            record = logging.LogRecord(*args, **kwargs)
+            record.job = "of logging"
+            return record
+        logging.setLogRecordFactory(make_record)
+        logger.bind(job="of loguru").info("said")
+    """
+    [record] = console(jobs.python(START, CONFIGURE, code, env={"RANK": 0}))
+    assert (record["job"], record["extra_job"]) == ("of logging", "of loguru")
 
 
 def test_program_that_hands_logging_to_loguru_says_each_line_once():

@@ -57,6 +57,14 @@ def test_level_and_log_dir_apply_to_a_config_too(handlers):
     assert not Path("logs").exists()
 
 
+@pytest.mark.parametrize("reference", ["cfg://_file", "ext://__main__.FILE"])
+def test_log_dir_moves_a_file_whose_name_is_a_reference(reference):
+    name = '"logs/{role}-{rank}.jsonl"'
+    Path("c.yaml").write_text(GOOD.replace(name, repr(reference)) + f"_file: {name}")
+    jobs.python(START, f"FILE = {name}", "rankfilter.configure('c.yaml', log_dir='moved')", SAY, env={"RANK": 1})
+    assert [file for file in os.listdir("moved") if not file.endswith(".stacks")] == ["default-1.jsonl"]
+
+
 @pytest.mark.parametrize("second", ["log_dir='logs'", "'c.yaml'"])
 @pytest.mark.parametrize("first", ["log_dir='logs'", "'c.yaml'"])
 def test_calling_it_twice_doubles_nothing(first, second):
@@ -164,6 +172,8 @@ FAULTS = [
     (GOOD.replace("formatter: json", "stream: stdout"), "handlers.console.stream: .*ext://sys.stdout"),
     (GOOD.replace("formatter: json", "all_ranks: true"), "console.all_ranks: .*write `.: {all_ranks: true}`"),
     (GOOD.replace("{rank}", "{rnak}"), "handlers.file.filename: .*the placeholders are {rank}"),
+    (GOOD.replace("filename", "max_bytes: lots, filename"), "handlers.file.max_bytes: cannot read 'lots'"),
+    (GOOD.replace("filename", "stall_after: 0, filename"), "handlers.file.stall_after: expected a number"),
     (GOOD.replace("filename", "file_name"), "handlers.file.file_name: .*did you mean 'filename'"),
     (
         GOOD.replace("rankfilter.RankFileHandler", "logging.FileHandler"),

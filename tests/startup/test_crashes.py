@@ -77,6 +77,7 @@ def test_signal_handler_that_raises_while_the_traceback_is_formatted_loses_nothi
 
 
 @pytest.mark.torch
+@pytest.mark.exhaustive
 def test_dataloader_workers_that_die_with_the_crash_do_not_hide_it():
     code = """
         import multiprocessing, torch

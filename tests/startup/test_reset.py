@@ -82,7 +82,7 @@ def test_reset_gives_torch_back_too():
 
 @needs_proc
 @pytest.mark.parametrize("stacks", [True, False])
-def test_plain_dictconfig_changes_only_logging_and_the_stack_dump(stacks):
+def test_plain_dictconfig_changes_only_logging_the_stack_dump_and_what_tells_of_the_end(stacks):
     code = f"""
         config = yaml.safe_load(open({str(jobs.EXAMPLE_CONFIG)!r}))
         config["handlers"]["file"]["stacks"] = {stacks}
@@ -91,7 +91,8 @@ def test_plain_dictconfig_changes_only_logging_and_the_stack_dump(stacks):
         print(*os.environ.keys() - before["variables"].keys())
     """
     changed, variables = jobs.python(STATE, FIRST, code, env={"RANK": 1}).stdout.splitlines()
-    assert changed == ("caught descriptors faulthandler signals variables" if stacks else "descriptors variables")
+    always = {"descriptors", "finders", "sys.exit", "sys.last_traceback", "variables"}
+    assert set(changed.split()) == always | ({"caught", "faulthandler"} if stacks else set())
     assert variables == "RANKFILTER_OWNER"
 
 
@@ -154,3 +155,35 @@ def test_only_one_module_assigns_to_other_modules():
             if ast.unparse(target).partition(".")[0] in modules and "(" not in ast.unparse(target):
                 found.add(f"{path.relative_to(package)}: {ast.unparse(target)}")
     assert found == set()
+
+
+@needs_proc
+@pytest.mark.parametrize("folder", ["'logs'", "f'logs/{round}'"], ids=["one folder", "many folders"])
+@pytest.mark.exhaustive
+def test_many_rounds_leave_nothing_behind_though_threads_log_meanwhile(folder):
+    code = f"""
+        def chatter():
+            while not done.is_set():
+                log.info("hello")
+        done = threading.Event()
+        sys.setswitchinterval(0.0001)
+        for thread in (threads := [threading.Thread(target=chatter) for _ in range(2)]):
+            thread.start()
+        for round in range(300):
+            configure(log_dir={folder}), log.info("hello"), reset()
+        done.set(), [thread.join() for thread in threads]
+        assert changes() == set(), changes()
+    """
+    jobs.python(STATE, FIRST, code, env={"RANK": 1})
+
+
+@pytest.mark.torch
+def test_reset_takes_back_the_hook_of_comms():
+    code = """
+        import sys, rankfilter
+        rankfilter.reset()
+        assert not [finder for finder in sys.meta_path if "rankfilter.process" in repr(finder)]
+        import torch
+        assert "rankfilter.comms" not in sys.modules
+    """
+    jobs.under_run(code, flags=["--comms"], env={"RANK": 0})

@@ -9,8 +9,9 @@ import jobs
 SAY = "log = logging.getLogger('job'); log.debug('debug'), log.info('info'), log.error('error')"
 DICT_CONFIG = """logging.config.dictConfig({
     "version": 1,
+    "formatters": {"short": {"format": "%(name)s: %(message)s"}},
     "handlers": {
-        "console": {"class": "logging.StreamHandler", "level": "INFO", "stream": "ext://sys.stdout"},
+        "console": {"class": "logging.StreamHandler", "level": "INFO", "formatter": "short", "stream": "ext://sys.stdout"},
         "file": {"class": "logging.FileHandler", "filename": "own.log"},
     },
     "root": {"level": "DEBUG", "handlers": ["console", "file"]},
@@ -27,7 +28,9 @@ def job(way, code, rank):
     return jobs.python(f"import rankfilter; rankfilter.configure({source})", *parts, env={"RANK": rank})
 
 
-@pytest.mark.parametrize("way", ["configure()", "configure(file)", "run", "run --config"])
+@pytest.mark.parametrize(
+    "way", [jobs.exhaustive("configure()"), "configure(file)", "run", jobs.exhaustive("run --config")]
+)
 @pytest.mark.parametrize(
     ("code", "shown", "enabled", "own_file"),
     [
@@ -68,7 +71,7 @@ def test_configure_under_run_keeps_the_files_and_the_prints():
     assert jobs.messages(jobs.read("logs/default-1.jsonl")) == ["printed", "info", "error"]
 
 
-def test_stream_handler_that_sends_records_elsewhere_is_not_replaced():
+def test_stream_handler_with_its_own_emit_shows_its_own_line():
     code = """
         class Alert(logging.StreamHandler):
             def emit(self, record):
@@ -76,7 +79,8 @@ def test_stream_handler_that_sends_records_elsewhere_is_not_replaced():
         logging.basicConfig(handlers=[Alert()])
     """
     result = job("run", code, 0)
-    assert (result.stdout, jobs.messages(result.stderr)) == ("sent info\nsent error\n", ["info", "error"])
+    assert (result.stdout, result.stderr) == ("sent info\nsent error\n", "")
+    assert jobs.messages(jobs.read("logs/default-0.jsonl")) == ["info", "error"]
 
 
 def test_filter_adds_a_field_but_what_a_formatter_adds_for_its_layout_is_none():
@@ -117,4 +121,5 @@ def test_packaged_hydra_config_filters_and_logs_the_crash(rank):
     expected = ["info", "uncaught KeyError: 'gone'"]
     assert (result.stdout, jobs.messages(result.stderr)) == ("", expected[rank:])
     assert result.stderr.count("Traceback") == 1
-    assert jobs.messages(jobs.read(f"out/default-{rank}.jsonl")) == expected
+    printed = "Error executing job with overrides: []"
+    assert jobs.messages(jobs.read(f"out/default-{rank}.jsonl")) == [expected[0], printed, expected[1]]

@@ -143,7 +143,9 @@ def test_pipe_that_nobody_reads_holds_the_job_up_once_and_writing_resumes():
 
 @bare_and_wrapped
 @pytest.mark.parametrize("own_console", ["", "logging.basicConfig()"])
+@pytest.mark.exhaustive
 def test_without_a_file_errors_wait_for_a_paused_reader_and_dropped_lines_are_counted(wrap, own_console):
+    own_console = "" if wrap else own_console  # A console of the program's on a wrapped stream writes by itself.
     code = f"""
         import logging, sys, rankfilter
         from rankfilter.process import pipe

@@ -283,6 +283,7 @@ def test_pickled_record_needs_no_rankfilter(console, quiet, log):
 
 @pytest.mark.torch
 @pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.exhaustive
 def test_compiled_code_has_no_more_graph_breaks_than_without_us(rank):
     code = """
         import logging, torch

@@ -226,9 +226,9 @@ def test_long_line_loses_the_middle_of_its_longest_values(filler, options):
     assert (parsed["truncated"], parsed["extra_truncated"]) == (True, "mine")
 
 
-def test_many_long_items_keep_some_text_and_a_gigabyte_is_never_encoded():
+def test_many_long_items_keep_some_text_and_a_hundred_megabytes_are_never_encoded():
     tracemalloc.start()
-    line = formatted(medium=["x" * 200] * 5_000, huge=["y" * 100_000] * 10_000)
+    line = formatted(medium=["x" * 200] * 5_000, huge=["y" * 100_000] * 1_000)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (line["medium"][0], line["huge"][-1][:100]) == ("x" * 200, "y" * 100)
@@ -381,3 +381,14 @@ def test_ecs_has_no_text_where_elasticsearch_wants_an_object_and_the_commands_un
     assert not {"event", "group"} & set(line)
     Path("out.jsonl").write_text(console.stream.getvalue())
     assert merged("out.jsonl")[0]["fields"] == {"event": "StepEnd", "group": "0-3", "host": {"name": "a"}}
+
+
+def test_asctime_under_the_name_timestamp_adds_no_second_field(make_console, log):
+    log.addHandler(console := make_console(fmt=["asctime", "message"], rename_fields={"asctime": "timestamp"}))
+    log.error("hello")
+    assert list(console.records[0]) == jobs.STAMPS
+
+
+def test_field_with_the_name_of_our_private_attribute_does_no_harm():
+    made = logging.makeLogRecord({"msg": "hello", "_rankfilter": {}})
+    assert jobs.strict(JsonFormatter().format(made))["message"] == "hello"

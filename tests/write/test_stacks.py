@@ -1,8 +1,9 @@
+"""A native crash leaves its stacks, and no other signal is taken."""
+
 import json
 import os
+import shutil
 import signal
-import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -10,78 +11,81 @@ import pytest
 import jobs
 
 STACKS = Path("logs/default-1.stacks")
-WAIT = """
-    import threading
-    def stuck():
-        print(flush=True)
-        threading.Event().wait()
-    stuck()
-"""
 CONFIGURE = "import rankfilter; rankfilter.configure(log_dir='logs')"
 NO_CORE = "import ctypes, faulthandler, resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))"
+# The handlers of all signals, as the C library has them.
+HANDLERS = """
+    import ctypes, signal, threading
+    threading.Thread().start()
+    ctypes.pythonapi.PyOS_getsig.restype = ctypes.c_void_p
+    def handlers():
+        return {number: ctypes.pythonapi.PyOS_getsig(number) for number in signal.valid_signals()}
+"""
+both_set_ups = pytest.mark.parametrize("set_up", [CONFIGURE, jobs.SET_UP], ids=["configure", "dictConfig"])
 
 
-def terminate(process):
-    process.stdout.readline()
-    time.sleep(0.2)  # Into the wait.
-    process.terminate()
+@both_set_ups
+def test_only_the_signals_of_a_crash_get_a_handler(set_up):
+    code = "print(*sorted(signal.Signals(n).name for n, handler in handlers().items() if handler != before[n]))"
+    result = jobs.python(HANDLERS, "before = handlers()", set_up, code, env={"RANK": 1})
+    assert result.stdout.split() == ["SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV"]
 
 
-def test_sigterm_leaves_stacks_and_still_kills():
-    with jobs.started(sys.executable, jobs.script(jobs.SET_UP, WAIT), env={"RANK": 1}) as process:
-        terminate(process)
-        assert jobs.finish(process, -signal.SIGTERM, timeout=10).stderr == ""
-    assert "in stuck" in STACKS.read_text()
-
-
-@pytest.mark.parametrize("order", [1, -1], ids=["set after", "set before"])
-@pytest.mark.parametrize(("set_up", "dumps"), [(CONFIGURE, 2), (jobs.SET_UP, 0)], ids=["configure", "dictConfig"])
-def test_programs_handler_runs_for_every_sigterm_though_it_waits_on_a_lock(order, set_up, dumps):
-    handler = """
-        import signal, sys
-        seen = []
-        def handle(number, frame):
-            assert signal.getsignal(number) is handle
-            sys.exit(7) if seen else seen.append(print(flush=True))
-        assert signal.signal(signal.SIGTERM, handle) is signal.SIG_DFL
-    """
-    with jobs.started(sys.executable, jobs.script(*[set_up, handler][::order], WAIT), env={"RANK": 1}) as process:
-        terminate(process), terminate(process)
-        jobs.finish(process, 7, timeout=10)
-    assert (STACKS.read_text().count("in stuck") if STACKS.exists() else 0) == dumps
-
-
-def test_dump_does_not_crash_a_rank_whose_other_thread_is_busy():
+@pytest.mark.parametrize("order", [1, -1], ids=["set before", "set after"])
+def test_crash_handler_of_a_c_library_is_left_alone(order):
+    """A JVM needs its own handler of SIGSEGV."""
+    library = "libc = ctypes.CDLL(None); libc.signal(signal.SIGSEGV, libc.getpid); theirs = handlers()[signal.SIGSEGV]"
     code = """
-        import copy, signal, threading, time
-        deep = []
-        for _ in range(30):
-            deep = [deep]
-        def busy():
-            while True:
-                copy.deepcopy(deep)
-        threading.Thread(target=busy, daemon=True).start()
-        signal.signal(signal.SIGTERM, lambda *_: print(flush=True))
-        print(flush=True), time.sleep(60)
+        import logging
+        rankfilter.set_identity(role="other"), logging.error("in another file")
+        assert handlers()[signal.SIGSEGV] == theirs
+        rankfilter.reset()
+        assert handlers()[signal.SIGSEGV] == theirs
     """
-    with jobs.started(sys.executable, jobs.script(CONFIGURE, code), env={"RANK": 1}) as process:
-        for _ in range(30):
-            assert process.stdout.readline() == b"\n"
-            time.sleep(0.02)
-            process.terminate()
-        process.kill()
+    jobs.python(HANDLERS, *[library, CONFIGURE][::order], code, env={"RANK": 1})
 
 
-@pytest.mark.parametrize(
-    ("set_up", "before"), [(jobs.SET_UP, ""), (CONFIGURE, "faulthandler.enable(all_threads=True)")]
-)
-def test_native_crash_leaves_stacks(set_up, before):
-    code = "def crash(): ctypes.string_at(0)\ncrash()"
-    jobs.python(set_up, NO_CORE, before, code, status=-signal.SIGSEGV, env={"RANK": 1})
+@pytest.mark.skipif(not shutil.which("java"), reason="needs a JVM")
+@pytest.mark.parametrize("order", [1, -1], ids=["started before", "started after"])
+def test_process_with_a_jvm_lives(order):
+    [library] = Path(shutil.which("java")).resolve().parents[1].glob("lib/server/libjvm.*")
+    start = f"""
+        import ctypes
+        arguments, machine, environment = (ctypes.c_long * 3)(0x10008), ctypes.c_void_p(), ctypes.c_void_p()
+        jvm = ctypes.CDLL({str(library)!r})
+        assert jvm.JNI_CreateJavaVM(ctypes.byref(machine), ctypes.byref(environment), arguments) == 0
+    """
+    code = """
+        import logging
+        theirs = handlers()[signal.SIGSEGV]
+        rankfilter.set_identity(role="other"), logging.error("in another file")
+        assert handlers()[signal.SIGSEGV] == theirs == of_the_jvm
+    """
+    start += "    of_the_jvm = handlers()[signal.SIGSEGV]\n"
+    jobs.python(HANDLERS, *[start, CONFIGURE][::order], code, env={"RANK": 1})
+
+
+def test_stacks_of_a_crash_follow_the_rank_to_another_file():
+    code = "import logging; rankfilter.set_identity(role='other'), logging.info('moved'), ctypes.string_at(0)"
+    jobs.python(CONFIGURE, NO_CORE, code, status=-signal.SIGSEGV, env={"RANK": 1})
+    assert "Segmentation fault" in Path("logs/other-1.stacks").read_text() and not STACKS.exists()
+
+
+@both_set_ups
+def test_native_crash_leaves_stacks(set_up):
+    code = """
+        import time
+        from rankfilter.write.monitor import threads
+        def crash(): ctypes.string_at(0)
+        while not all(threads.running.copy().values()):  # Python 3.14 ends its dump at a thread that has yet to begin.
+            time.sleep(0.01)
+        crash()
+    """
+    jobs.python(set_up, NO_CORE, code, status=-signal.SIGSEGV, env={"RANK": 1})
     assert "Segmentation fault" in STACKS.read_text() and "in crash" in STACKS.read_text()
 
 
-@pytest.mark.parametrize("set_up", [CONFIGURE, jobs.SET_UP], ids=["configure", "dictConfig"])
+@both_set_ups
 def test_faulthandler_with_a_file_of_its_own_keeps_it(set_up):
     code = "faulthandler.enable(own := open('own', 'w')), ctypes.string_at(0)"
     jobs.python(set_up, NO_CORE, code, status=-signal.SIGSEGV, env={"RANK": 1})
@@ -104,14 +108,14 @@ def test_each_rank_has_its_own_stacks_however_its_file_is_named(name):
 
 def test_stacks_can_be_switched_off():
     code = """
-        import faulthandler, logging, os, rankfilter, signal
+        import faulthandler, logging, os, rankfilter, signal, sys
         logging.root.addHandler(rankfilter.RankFileHandler("logs/{rank}.jsonl", stacks=False))
         logging.warning("at work")
-        assert not faulthandler.is_enabled() and not faulthandler.unregister(signal.SIGTERM)
+        assert not faulthandler.is_enabled() and len(sys._current_frames()) == 1
         os.kill(os.getpid(), signal.SIGTERM)
     """
     jobs.python(code, status=-signal.SIGTERM, env={"RANK": 1})
-    assert os.listdir("logs") == ["1.jsonl"]
+    assert [name for name in os.listdir("logs") if not name.endswith(".lock")] == ["1.jsonl"]
 
 
 def test_healthy_rank_leaves_no_stacks_though_its_pool_is_terminated():
@@ -123,39 +127,3 @@ def test_healthy_rank_leaves_no_stacks_though_its_pool_is_terminated():
     """
     jobs.python(jobs.SET_UP, code, env={"RANK": 1})
     assert os.listdir("logs") == ["default-1.jsonl"]
-
-
-def test_child_that_is_terminated_at_birth_leaves_no_stacks():
-    code = """
-        import signal, time
-        for _ in range(50):
-            if not (pid := os.fork()):
-                time.sleep(60)
-            os.kill(pid, signal.SIGTERM)
-            assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGTERM
-        assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
-    """
-    jobs.python(jobs.SET_UP, code, env={"RANK": 1})
-    assert os.listdir("logs") == ["default-1.jsonl"]
-
-
-@pytest.mark.torch
-def test_rank_blocked_in_a_collective_dies_of_sigterm_and_not_of_the_later_sigkill():
-    code = """
-        import time, torch, torch.distributed as dist
-        dist.init_process_group("gloo")
-        def stuck():
-            dist.all_reduce(torch.ones(1))
-        if dist.get_rank() == 2:
-            time.sleep(1)
-            with open("pids") as file:
-                os.kill(int(file.read()), 15)
-        if dist.get_rank() == 1:
-            open("pids", "w").write(str(os.getpid()))
-            stuck()
-        time.sleep(600)
-    """
-    result = jobs.run(*jobs.torchrun(3, jobs.script(jobs.SET_UP, code)), status=1)
-    assert "in stuck" in STACKS.read_text() and "in all_reduce" in STACKS.read_text()
-    assert "failed (exitcode: -15) local_rank: 1" in result.stderr
-    assert "SIGKILL" not in result.stderr

@@ -3,7 +3,13 @@ const PAGE = 300, UNFOLDED_LINES = 6;
 const $ = (id) => document.getElementById(id);
 const events = JSON.parse($("events").textContent);
 const body = $("log").querySelector("tbody");
-let matching = [], shown = 0;
+let matching = [], shown = 0, isWhole = true;
+
+// The log opens at the launch that the page judges.
+const launches = [...new Set(events.map(([, launch]) => launch))].sort((one, other) => one - other);
+for (const launch of launches) $("launch").add(new Option(`Launch ${launch}`, launch));
+$("launch").hidden = launches.length < 2;
+if (launches.length > 1 && launches.includes(+$("launch").dataset.judged)) $("launch").value = $("launch").dataset.judged;
 
 const spans = (text) => text.split(",").flatMap((part) => {
   const match = /^\s*(\d+)\s*(?:-\s*(\d*)\s*)?$/.exec(part);
@@ -30,7 +36,7 @@ function showMore() {
   for (const end = Math.min(shown + PAGE, matching.length); shown < end; shown++) {
     const [number, launch, severity, ranks, time, role, level, logger, text, isVictims] = matching[shown];
     const before = matching[shown - 1];
-    if (before && matching.length === events.length && number > before[0] + 1) {
+    if (before && isWhole && number > before[0] + 1) {
       addRow("break", [`${(number - before[0] - 1).toLocaleString("en")} events left out`]);
     }
     if (!before || before[1] !== launch || before[4].slice(0, 10) !== time.slice(0, 10)) {
@@ -47,10 +53,13 @@ function showMore() {
 function filter() {
   const words = $("search").value.toLowerCase(), least = +$("level").value, wanted = spans($("rank").value);
   const overlaps = ([low, high]) => wanted.some(([from, to]) => low <= to && from <= high);
-  matching = events.filter(([, , severity, ranks, time, role, level, logger, text]) =>
+  const only = +$("launch").value;
+  matching = events.filter(([, launch, severity, ranks, time, role, level, logger, text]) =>
     severity >= least
+    && (!only || launch === only)
     && (!words || `${time} ${role} ${level} ${logger}: ${text}`.toLowerCase().includes(words))
     && (!wanted.length || spans(ranks).some(overlaps)));
+  isWhole = matching.length === events.length;
   const hint = $("rank").value.trim() && !wanted.length ? "; write ranks as 0-3,8" : "";
   $("status").textContent = `${matching.length.toLocaleString("en")} of ${events.length.toLocaleString("en")} events${hint}`;
   body.replaceChildren();

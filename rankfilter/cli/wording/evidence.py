@@ -4,11 +4,12 @@ import os
 import signal
 import string
 
+from rankfilter.cli.output import shortened
+from rankfilter.frames import Collective
 from rankfilter.identity.ranks import named
-from rankfilter.read.why.evidence import Call
-from rankfilter.read.why.frames import Collective
-from rankfilter.read.why.signs import signs_in
+from rankfilter.read.evidence.kinds import Call
 from rankfilter.read.why.verdict import Finding, Reason
+from rankfilter.signs.table import signs_in
 
 _QUOTATION_LENGTH = 140
 
@@ -23,6 +24,7 @@ LINES = {
     Reason.LOGGED_LAST: "{ranks} logged an error and nothing after it",
     Reason.DRIVER_RAISED: "the driver raised this, and no actor had failed",
     Reason.NOT_FINITE: "{field} first stopped being finite on {ranks}{at_step}",
+    Reason.SEEN_NOT_FINITE: "{field} stopped being finite{at_step}; these logs don't show on which rank that began",
     Reason.REPORTED: "the launcher says that {ranks} failed",
     Reason.EXITED: "{ranks} exited with status {status}",
     Reason.EXITED_ALIKE: "{ranks} failed in the same way, with status {status}, so none is to blame",
@@ -30,11 +32,19 @@ LINES = {
     Reason.KILLED: "{ranks} {was} killed by {status}",
     Reason.CRASHED: "{ranks} crashed: {text}",
     Reason.OUT_OF_MEMORY: "a process was killed for the memory that it used",
-    Reason.SILENT: "{ranks} logged no exit, no error and no sign of SIGTERM",
+    Reason.SILENT: "{ranks} logged no exit and no error",
+    Reason.MEMORY_KILL: "the cgroup's count of kills for lack of memory rose meanwhile{bytes}",
+    Reason.SIGNAL_UNKNOWN: "{ranks} logged no exit, and these logs can't tell SIGKILL from a launcher's SIGTERM",
     Reason.NEVER_WROTE: "{ranks} never wrote a line, or the files aren't here",
     Reason.LEFT_THE_GROUP: "{ranks} left the process group without logging why",
     Reason.MISSED: "the other ranks say that {ranks} died while they waited for it",
     Reason.ACTOR_DIED: "Ray told the driver that {ranks} had died",
+    Reason.NODE_LOST: "{node} held {ranks}, and its log shows neither an end nor an error",
+    Reason.NODE_ABSENT: "no line here is from the node of {ranks}, so its log is gone or was left out",
+    Reason.NODE_STOPPED: "{node}, which held {ranks}, got SIGTERM before any of them had failed",
+    Reason.LOG_CUT: "the log of {node} begins only after its ranks had ended; `kubectl logs -l` needs --tail=-1",
+    Reason.LOG_MISSING: "no line here is from the node of {ranks}",
+    Reason.FIRST_RANKS_ENDED: "each node's first rank ended with status 0, and no line shows a failure of another",
     Reason.TIMED_OUT: "{ranks} only timed out while waiting",
     Reason.LOST_PEER: "{ranks} only lost a connection",
     Reason.SIGNALLED: "{ranks} only got a signal to stop",
@@ -42,8 +52,10 @@ LINES = {
     Reason.NETWORK: "the only errors are NCCL's about a peer, which may have died or may be out of reach",
     Reason.NEVER_MET: "the ranks that started timed out waiting for the rest",
     Reason.DID_NOT_ARRIVE: "{ranks} did not reach the collective",
-    Reason.DID_NOT_TIME_OUT: "{ranks} did not time out with the others, and so had not reached the collective",
-    Reason.NOT_ENQUEUED: "{ranks} never began collective {number} of the group, which {others} did",
+    Reason.DID_NOT_TIME_OUT: "the other ranks' errors are here, and no line shows a timeout of {ranks}",
+    Reason.NOT_ENQUEUED: "{ranks} never began collective {number} of group {name}, which {others} did",
+    Reason.NOT_FINISHED: "{ranks} never finished collective {number} of group {name} ({usual}), which {others} did",
+    Reason.NOT_STARTED: "the GPU of {ranks} never began collective {number} of group {name} ({usual}), unlike {others}",
     Reason.NEVER_ENTERED: "{ranks} never entered call {number} of ranks {group}, in which {others} waited ({usual})",
     Reason.NEVER_ANSWERED: "{ranks} never answered the {usual} of {others}",
     Reason.NOBODY_ANSWERED: "nobody answered the {usual} of {others}",
@@ -54,6 +66,14 @@ LINES = {
     Reason.ALL_ENTERED: "every rank entered call {number} of ranks {group} ({usual}), but it did not end",
     Reason.ALL_WAITED: "{ranks} all waited in a collective, and none is known to have been missing",
     Reason.NOT_HEARD_OF: "{ranks} timed out, and these logs don't show for which rank",
+    Reason.HUNG: "{ranks} was at {place}, and not in a collective{counts}{child}",
+    Reason.BUSY: "{ranks} was busy, last at {place}, and not in a collective{counts}{child}",
+    Reason.NO_BEAT: "the beats of {ranks} ceased before the others reported their stall",
+    Reason.NO_REPORT: "{ranks} reported no stall, so it was busy, held the GIL or was gone",
+    Reason.WAITED: "{ranks} only waited",
+    Reason.ALL_WAIT: "every rank waited for another, and their counts of collectives are {are_level}",
+    Reason.COUNTS_LEVEL: "{ranks} made no progress for {seconds} s, and the counts of collectives are level",
+    Reason.NOBODY_MISSING: "{ranks} made no progress for {seconds} s, and these logs don't show for which rank",
     Reason.STOPPED: "no rank had failed before the job was stopped",
     Reason.SIGTERM: "the job got SIGTERM, and no rank had failed before",
     Reason.NO_CAUSE: "the launch failed, but no line shows a cause",
@@ -61,6 +81,7 @@ LINES = {
     Reason.NO_END_YET: "{ranks} logged no exit yet",
     Reason.FILES_MISSING: "the files of {ranks} are not here; the other ranks ended without an exception",
     Reason.RUNNING: "{ranks}: still running",
+    Reason.STATUS_HIDDEN: "{ranks} ended with an exit status that Python hid, and no launcher's log shows it",
     Reason.ALL_ENDED: "every rank ended without an exception",
     Reason.DRIVER_ENDED: "the driver ended without an exception, and Ray then ended its actors",
     Reason.NO_DRIVER: "no actor shows a failure; the driver's log, which isn't here, would say for sure",
@@ -70,8 +91,10 @@ LINES = {
 def line_of(finding: Finding) -> str:
     words = {name: _in_words(name, value) for name, value in finding.details.items()}
     words["of_group"] = f" of ranks {words['group']}" if "group" in words else ""
-    words["ranks"] = named(finding.ranks) or "a process of unknown rank"
-    words["ranks"] = f"{finding.role} {named(finding.ranks)}".strip() if finding.role else words["ranks"]
+    if finding.role:
+        words["ranks"] = f"{finding.role} {named(finding.ranks)}".strip()
+    else:
+        words["ranks"] = named(finding.ranks) or "a process of unknown rank"
     words["at_step"] = "" if finding.details.get("step") is None else f", at step {words['step']}"
     words["was"] = "were" if len(finding.ranks) > 1 else "was"
     return LINES[finding.reason].format_map(words)
@@ -81,6 +104,16 @@ def _in_words(name: str, value: object) -> str:
     match value:
         case int() if name == "status":
             return str(value) if value >= 0 else signal_name(value)
+        case float() if name == "seconds":
+            return f"{value:.0f}"
+        case bool() if name == "are_level":
+            return "level" if value else "not level"
+        case _ if name == "bytes":
+            return f"; the rank last used {value / 2**30:.1f} GiB" if isinstance(value, int) and value else ""
+        case _ if name == "child":
+            return f"; its worker was at {value}" if value else ""
+        case list() if name == "counts":
+            return "".join("; it had begun {} of the {} collectives of ranks {}".format(*row) for row in value)
         case list() if name == "others":
             return named(value)
         case list():
@@ -93,6 +126,7 @@ def _in_words(name: str, value: object) -> str:
 
 
 def signal_name(status: int) -> str:
+    """For a negative exit status, as `SIGKILL` for -9."""
     return next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
 
 
@@ -100,6 +134,8 @@ def quotation_of(line: str) -> str:
     """The beginning of a long line, or else the part with a known message. No number is cut, which would change it."""
     matches = (sign.regex.search(line) for sign, _ in signs_in(line))
     start, end = next((match.span() for match in matches if match), (0, 0))
+    if end - start > _QUOTATION_LENGTH:  # A long message ends in its values, as the watchdog's does.
+        return shortened(line[start:end], _QUOTATION_LENGTH - len(" [...] "))
     if start and end > _QUOTATION_LENGTH:
         line = f"[...] {line[start:]}"
     if len(line) <= _QUOTATION_LENGTH:

@@ -3,8 +3,7 @@
 import collections
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 # busbw is algbw times this factor of the group's size. An op without a row has no bandwidth.
 FACTORS: dict[str, Callable[[int], float]] = {
@@ -15,7 +14,7 @@ FACTORS: dict[str, Callable[[int], float]] = {
 POINT_TO_POINT = ("send", "recv", "send_object_list", "recv_object_list")
 
 _EXACT_SIZES = 100  # For one op and group. Objects, and a mixture of experts, have a new size at each call.
-_STEPS = 100  # Of the histogram, for each factor of e: so percentiles are right within 1%.
+_BUCKETS = 100  # Of the histogram, for each factor of e: so percentiles are right within 1%.
 
 
 @dataclass(frozen=True)
@@ -44,13 +43,18 @@ class _Sums:
     bytes: int = 0
 
     def percentile(self, share: float) -> float:
+        """In seconds."""
         left = math.ceil(share * self.histogram.total())
-        return next(math.exp(b / _STEPS) for b in sorted(self.histogram) if (left := left - self.histogram[b]) <= 0)
+        for bucket in sorted(self.histogram):
+            left -= self.histogram[bucket]
+            if left <= 0:
+                break
+        return math.exp(bucket / _BUCKETS)
 
 
 class Table:
     def __init__(self) -> None:
-        self._sums: dict[tuple[str, int, bool, str, int], _Sums] = {}
+        self._sums: dict[tuple[str, int, bool, str, int], _Sums] = {}  # By the first five fields of OpStats.
         self._sizes: collections.Counter[tuple[str, str]] = collections.Counter()
 
     def add(self, op: str, size: int, group: str, ranks: int, seconds: float | None, rank: int | None = None) -> None:
@@ -65,26 +69,28 @@ class Table:
         if seconds is not None:
             seconds = max(seconds, 1e-7)
             sums.seconds, sums.bytes = sums.seconds + seconds, sums.bytes + size
-            sums.histogram[round(math.log(seconds) * _STEPS)] += 1
+            sums.histogram[round(math.log(seconds) * _BUCKETS)] += 1
 
     def rows(self) -> list[OpStats]:
         """The most time first. A collective counts once, however many ranks measured it."""
-        rows = []
-        for key, sums in self._sums.items():
-            op, ranks = key[0], key[-1]
-            measured: dict[str, Any] = {}
-            count = sums.counts.total() if op in POINT_TO_POINT else max(sums.counts.values())
-            if sums.histogram:
-                mean = sums.seconds / sums.histogram.total()
-                times = {
-                    "total": mean * count,
-                    "mean": mean,
-                    "median": sums.percentile(0.5),
-                    "p99": sums.percentile(0.99),
-                }
-                measured = {f"{name}_ms": seconds * 1e3 for name, seconds in times.items()}
-                if op in FACTORS:
-                    algbw = sums.bytes / sums.seconds / 1e9
-                    measured |= {"algbw": algbw, "busbw": algbw * FACTORS[op](ranks)}
-            rows.append(OpStats(*key, count, **measured))
+        rows = [_row(*key, sums) for key, sums in self._sums.items()]
         return sorted(rows, key=lambda row: -(row.total_ms or 0))
+
+
+def _row(op: str, size: int, rounded: bool, group: str, group_size: int, sums: _Sums) -> OpStats:
+    count = sums.counts.total() if op in POINT_TO_POINT else max(sums.counts.values())
+    row = OpStats(op, size, rounded, group, group_size, count)
+    if not sums.histogram:
+        return row
+    mean = sums.seconds / sums.histogram.total()
+    row = replace(
+        row,
+        total_ms=mean * count * 1e3,
+        mean_ms=mean * 1e3,
+        median_ms=sums.percentile(0.5) * 1e3,
+        p99_ms=sums.percentile(0.99) * 1e3,
+    )
+    if op not in FACTORS:
+        return row
+    algbw = sums.bytes / sums.seconds / 1e9
+    return replace(row, algbw=algbw, busbw=algbw * FACTORS[op](group_size))

@@ -8,11 +8,9 @@ from rankfilter.identity.ranks import members_of
 from rankfilter.read.comms.bandwidth import OpStats, Table
 from rankfilter.read.comms.stragglers import Straggler, Waits
 from rankfilter.read.input.files import Note, Source
+from rankfilter.read.launches.launch import Launch
 from rankfilter.read.launches.launches import Launches
-from rankfilter.read.launches.process import Launch
 from rankfilter.read.parse.reader import Reader
-from rankfilter.read.record import Record
-from rankfilter.schema import COMMS_LOGGER
 
 
 class Timings(NamedTuple):
@@ -21,22 +19,20 @@ class Timings(NamedTuple):
     compared: bool  # Whether any call could show a straggler.
 
 
-def batch_of(record: Record) -> Any:
-    """The field `comms`, if the record is one of the profiler's batches."""
-    return record.field("comms") if record.logger == COMMS_LOGGER else None
-
-
 def is_profiled(launch: Launch) -> bool:
     return any(process.state.batch for process in launch.processes())
 
 
-def timings(sources: list[Source], launches: Launches, launch: Launch, note: Note) -> Timings:
+def timings(launches: Launches, launch: Launch, note: Note) -> Timings:
+    """`launch` has been read."""
+    sources = launches.sources_of(launch)
     group = max(launch.groups, key=lambda own: sum(bool(process.state.batch) for process in own.processes()))
     if sum(map(is_profiled, launch.groups)) > 1:
         note(f"these are the timings of the role {group.role}; name another role's files to see its own")
     profiled = {rank for rank, processes in group.ranks.items() if any(p.state.batch for p in processes)}
     role = group.role if launch.roles else None
     table, waits = Table(), Waits(profiled)
+    # All files are read side by side, so they share about 4 MB.
     block = min(1 << 18, max(2048, 4_000_000 // max(len(sources), 1)))
     readers = [_calls(source, block, launches, launch, role, note) for source in sources]
     # Side by side, by each rank's own stopwatch, so that few calls wait for the other ranks' parts.
@@ -46,7 +42,8 @@ def timings(sources: list[Source], launches: Launches, launch: Launch, note: Not
                 table.add(op, size, ranges, len(members), latency, rank)
             if rank is not None:
                 end = start + (latency or 0)
-                waits.add(rank, op, (name, members), number, start if waited is None else end - waited, end, follows)
+                waited_from = start if waited is None else end - waited
+                waits.add(rank, op, (name, members), number, waited_from, end, follows=follows)
     stragglers = waits.stragglers()
     return Timings(table.rows(), stragglers, waits.has_compared)
 
@@ -55,10 +52,10 @@ def _calls(
     source: Source, block: int, launches: Launches, launch: Launch, role: str | None, note: Note
 ) -> Iterator[Any]:
     """For each batch: how far its rank has got, the rank, and the calls in the order of their start."""
-    origin = None
+    first_start = None
     for records in Reader(source, note).batches(block):
         for record in records:
-            if (batch := batch_of(record)) is None or launches.of(record)[0] is not launch:
+            if (batch := record.batch) is None or launches.of(record).number != launch.number:
                 continue
             if role and record.origin.role != role:
                 continue
@@ -73,8 +70,9 @@ def _calls(
                 continue
             if calls:
                 calls.sort(key=lambda call: call[0])
-                origin = calls[0][0] if origin is None else origin
-                yield calls[-1][0] - origin, record.origin.rank, calls
+                if first_start is None:
+                    first_start = calls[0][0]
+                yield calls[-1][0] - first_start, record.origin.rank, calls
 
 
 def _kind(op: object, size: Any, name: object, group: Any, *newer: object) -> tuple[Any, ...]:

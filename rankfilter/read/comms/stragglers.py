@@ -37,8 +37,8 @@ class Straggler:
 
 class _Part(NamedTuple):
     blocked: float  # The rank's time in all calls, up to the end of this one.
-    follows: bool
-    start: float
+    follows: bool  # It was under way together with the call before it.
+    start: float  # Negative before the rank's first call.
 
 
 @dataclass
@@ -48,7 +48,7 @@ class _Lateness:
     longest: list[float] = field(default_factory=lambda: [0.0] * _ONE_OFFS)
 
     @property
-    def usual(self) -> float:
+    def without_one_offs(self) -> float:
         return self.seconds - sum(self.longest)
 
 
@@ -60,7 +60,7 @@ class _Meetings:
         self.late = {rank: _Lateness() for rank in ranks}
         self.span, self.compared = 0.0, 0
         self._number = 0
-        self._counted: dict[int, _Part] = dict.fromkeys(ranks, _Part(0.0, False, -1.0))
+        self._counted: dict[int, _Part] = dict.fromkeys(ranks, _Part(0.0, follows=False, start=-1.0))
         self._latest: dict[int, _Part] = {}
 
     def add(self, number: int, parts: dict[int, _Part]) -> None:
@@ -82,23 +82,25 @@ class _Meetings:
                     late.seconds, late.calls = late.seconds + usual - seconds, late.calls + 1
                     heapq.heappushpop(late.longest, usual - seconds)
             rank = next(iter(spent))
-            self.span += now[rank].start - before[rank].start if before[rank].start >= 0 else 0
+            if before[rank].start >= 0:
+                self.span += now[rank].start - before[rank].start
         self._counted, self._latest = now or before, {}
 
     def stragglers(self) -> list[Straggler]:
         """Those that cost a hundredth of the time and thrice what is usual, and too often or too much for chance."""
-        usual_delay = statistics.median_low(late.usual for late in self.late.values())
+        if self.span <= 0:
+            return []
+        usual_delay = statistics.median_low(late.without_one_offs for late in self.late.values())
         usual_calls = statistics.median_low(late.calls for late in self.late.values())
-        return [
-            Straggler(rank, late.seconds, late.calls, min(1.0, late.seconds / self.span))
-            for rank, late in self.late.items()
-            if late.usual > max(3 * usual_delay, self.span / 100) > 0
-            and self.span > 0
-            and (
-                late.calls - usual_calls > 3 * (late.calls + usual_calls) ** 0.5
-                or late.usual > max(self.span / 10, 10 * _NOISE * late.calls / 2)
-            )
-        ]
+        found = []
+        for rank, late in self.late.items():
+            is_costly = late.without_one_offs > max(3 * usual_delay, self.span / 100)
+            # By chance, two counts differ by about the square root of their sum.
+            is_often = late.calls - usual_calls > 3 * (late.calls + usual_calls) ** 0.5
+            is_much = late.without_one_offs > max(self.span / 10, 5 * _NOISE * late.calls)
+            if is_costly and (is_often or is_much):
+                found.append(Straggler(rank, late.seconds, late.calls, min(1.0, late.seconds / self.span)))
+        return found
 
 
 class Waits:
@@ -110,13 +112,13 @@ class Waits:
         self._before: dict[int, tuple[Group, tuple[float, float]]] = {}  # Its latest call's group, and that before it.
         self._groups: dict[Group, _Meetings] = {}
         self._waiting: collections.OrderedDict[tuple[Group, int], dict[int, _Part]] = collections.OrderedDict()
-        self._size = 0
+        self._size = 0  # How many parts are waiting.
 
     @property
     def has_compared(self) -> bool:
         return any(meetings.compared > _ONE_OFFS for meetings in self._groups.values())
 
-    def add(self, rank: int, op: str, group: Group, number: int, start: float, end: float, follows: bool) -> None:
+    def add(self, rank: int, op: str, group: Group, number: int, start: float, end: float, *, follows: bool) -> None:
         """The rank waited from `start` to `end`. Time in several calls at once counts once."""
         if not (follows and rank in self._before and self._before[rank][0] == group):
             self._before[rank] = group, self._blocked.get(rank, (0.0, start))
@@ -127,7 +129,8 @@ class Waits:
             return
         meetings = self._groups.get(group) or self._groups.setdefault(group, _Meetings(group[1] & self._ranks | {rank}))
         parts = self._waiting.setdefault((group, number), {})
-        self._size += rank not in parts
+        if rank not in parts:
+            self._size += 1
         parts[rank] = _Part(blocked, follows, start)
         if len(parts) == len(meetings.ranks):
             self._pass_on((group, number))

@@ -14,14 +14,22 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import BinaryIO, NamedTuple
 
-from rankfilter.read.input.files import NotALog, Note, Source, end_of_last_line, files_at, ignore, open_source
+from rankfilter.read.input.files import (
+    MARK_BYTES,
+    NotALog,
+    Note,
+    Source,
+    end_of_last_line,
+    files_at,
+    ignore,
+    open_source,
+)
 from rankfilter.read.input.kinds import unrotated_name
 from rankfilter.schema import STACKS_SUFFIX
 
 SAMPLE_BYTES = 1 << 18  # So much of a pipe's beginning is kept, to learn its prefixes from.
 
-_MARK_BYTES = 256
-_LOOK_AGAIN = (0, 0, 0)  # The status of no file.
+_LOOK_AGAIN = (0, 0, 0)  # No file has this status, so one that is given it seems to have changed at the next look.
 _PIPE_TURN = 0.05  # Seconds for which a pipe is read at one look.
 _MEMORY = 60.0  # Seconds for which a log is remembered when no file holds it, as while it is being compressed.
 
@@ -51,10 +59,11 @@ class Log:
 
     def move_to(self, file: BinaryIO, position: int) -> None:
         self.position = position
-        if len(self.first_bytes) < _MARK_BYTES:
+        if len(self.first_bytes) < MARK_BYTES:
             file.seek(self.start)
-            self.first_bytes = file.read(min(_MARK_BYTES, position - self.start))
-        self.last_bytes = file.read(position - file.seek(max(self.start, position - _MARK_BYTES)))
+            self.first_bytes = file.read(min(MARK_BYTES, position - self.start))
+        begin = file.seek(max(self.start, position - MARK_BYTES))
+        self.last_bytes = file.read(position - begin)
 
 
 class _File(NamedTuple):
@@ -83,12 +92,13 @@ class Follower:
     def pass_over(self, sources: list[Source]) -> None:
         """Take these as read, with their older parts, and go on after them."""
         first_names = {self._first_name(source.name) for source in sources}
-        self._old_parts = {name for name in self._names() if name != unrotated_name(name) in first_names}
+        rotated = (name for name in self._names() if unrotated_name(name) != name)
+        self._old_parts = {name for name in rotated if unrotated_name(name) in first_names}
         for source in sources:
             if source.size > source.start:
                 with suppress(OSError), source.open() as file:
-                    (log := Log(source.start)).move_to(file, source.size)
-                    log.name = self._first_name(source.name)
+                    log = Log(source.start, name=self._first_name(source.name))
+                    log.move_to(file, source.size)
                     self.resume(log)
                     self._files[source.name] = _File(_LOOK_AGAIN, source, log)
 
@@ -97,7 +107,7 @@ class Follower:
         self._logs.setdefault(log.name, []).append(log)
 
     @contextmanager
-    def news(self, last_time: bool = False) -> Iterator[dict[Log, Source]]:
+    def news(self, *, last_time: bool = False) -> Iterator[dict[Log, Source]]:
         """What has been appended since the last call. A line that is still being written is left for the next."""
         with tempfile.TemporaryDirectory(prefix="rankfilter-") as spool:
             news = {pipe.log: source for pipe in self._pipes if (source := pipe.read(last_time))}
@@ -132,9 +142,9 @@ class Follower:
     def _first_name(self, name: str) -> str:
         """`train.log.3` is a part of `train.log` only if there is such a file. Otherwise it may be rank 3's."""
         first = unrotated_name(name)
-        return (
-            first if first == name or first in self._logs or first.endswith(".jsonl") or os.path.exists(first) else name
-        )
+        if first == name or first in self._logs or first.endswith(".jsonl") or os.path.exists(first):
+            return first
+        return name
 
     def _look_at(self, name: str, known: _File | None, spool: str, last_time: bool, news: dict[Log, Source]) -> None:
         with ExitStack() as stack:
@@ -146,7 +156,7 @@ class Follower:
                 self._files[name] = known
                 return
             source, log = (known.source, known.log) if known else (None, None)
-            if not (source and log and source.path == name and log.is_in(file, False)):
+            if not (source and log and source.path == name and log.is_in(file, may_be_unfinished=False)):
                 self._files[name] = _File(status)
                 if source and log and source.path == name == log.name and size < log.position:
                     log.was_emptied = True
@@ -177,9 +187,10 @@ class Follower:
         logs = self._logs.setdefault(first_name, [])
         is_a_part = first_name != source.name
         possible = (log for log in logs if log.first_bytes and (is_a_part or not log.was_emptied))
-        known = next((log for log in possible if log.is_in(file, is_a_part)), None)
+        known = next((log for log in possible if log.is_in(file, may_be_unfinished=is_a_part)), None)
         if not known:
-            logs.append(known := Log(source.start, source.start, name=first_name))
+            known = Log(start=source.start, position=source.start, name=first_name)
+            logs.append(known)
         return known
 
     def _forget_logs_that_are_gone(self) -> None:
@@ -222,7 +233,8 @@ class _Pipe:
 
     def __init__(self, name: str) -> None:
         self.log, self.has_ended = Log(), False
-        self._name, self._fd = name, 0 if name == "-" else os.open(name, os.O_RDONLY | os.O_NONBLOCK)
+        self._name = name
+        self._fd = 0 if name == "-" else os.open(name, os.O_RDONLY | os.O_NONBLOCK)
         self._copy = tempfile.NamedTemporaryFile(prefix="rankfilter-", buffering=0)  # noqa: SIM115
         self._kept, self._unfinished = 0, b""
 
@@ -232,9 +244,12 @@ class _Pipe:
         self._copy.write(self._unfinished)
         deadline = time.monotonic() + _PIPE_TURN
         while not self.has_ended and (last_time or time.monotonic() < deadline):
-            if not select.select([self._fd], [], [], None if last_time else _PIPE_TURN / 4)[0]:
+            readable, _, _ = select.select([self._fd], [], [], None if last_time else _PIPE_TURN / 4)
+            if not readable:
                 break
-            self.has_ended = not self._copy.write(os.read(self._fd, 1 << 20))
+            data = os.read(self._fd, 1 << 20)
+            self._copy.write(data)
+            self.has_ended = not data
         source = Source(self._name, self._copy.name, start, self._copy.tell(), time.time())
         source = source if self.has_ended else source.whole_lines()
         self._copy.seek(source.size)

@@ -5,6 +5,7 @@ import re
 from rankfilter.schema import STACKS_SUFFIX
 
 HEAD_BYTES = 16_384
+OWN_JSON = (b'{"timestamp"', b'{"@timestamp"')  # How each of our own records begins.
 
 _DATA = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".distcp", ".npy", ".npz", ".parquet", ".arrow", ".model")
 _OTHER_TEXT = (

@@ -2,7 +2,8 @@
 
 import bisect
 
-from rankfilter.read.launches.process import Launch, Process
+from rankfilter.read.launches.launch import Launch, Life
+from rankfilter.read.launches.process import Process
 
 
 def launches_of(processes: list[Process]) -> tuple[list[Launch], list[Process]]:
@@ -11,52 +12,60 @@ def launches_of(processes: list[Process]) -> tuple[list[Launch], list[Process]]:
         return [], processes
     jobs: dict[str, list[list[Process]]] = {}
     rest = []
-    for life in _lives(processes):
-        if job := next((process.ray_job for process in reversed(life) if process.ray_job), None):
-            jobs.setdefault(job, []).append(life)
+    for actor in _actors(processes):
+        if job := next((process.ray_job for process in reversed(actor) if process.ray_job), None):
+            jobs.setdefault(job, []).append(actor)
         else:
-            rest += life
-    launches = sorted((_launch_of(job, lives) for job, lives in jobs.items()), key=lambda launch: launch.start)
-    return launches, [process for process in rest if not _joins_its_rank(process, launches)]
+            rest += actor
+    launches = sorted((_launch_of(job, actors) for job, actors in jobs.items()), key=lambda launch: launch.start)
+    rest = [process for process in rest if not _joins_its_rank(process, launches)]
+    for launch in launches:
+        for group in (*launch.roles, launch):
+            group.lives = list(map(Life.of, group.processes()))
+    return launches, rest
 
 
-def _lives(processes: list[Process]) -> list[list[Process]]:
-    """A process has other stamps once it knows its job, its rank and its role. This puts those together again."""
-    lives: dict[object, list[list[Process]]] = {}
+def _actors(processes: list[Process]) -> list[list[Process]]:
+    """An actor's stamps change as it learns its job, rank and role, so it looks like several processes. Group those."""
+    by_pid: dict[object, list[list[Process]]] = {}
     for process in sorted(processes, key=lambda process: (process.first, process.last)):
-        own = lives.setdefault((process.origin.node, process.origin.pid), [])
-        jobs = {other.ray_job for other in (*(own[-1] if own else ()), process)} - {None}
-        if not own or len(jobs) > 1 or any(other.state.end for other in own[-1]):
-            own.append([])
-        own[-1].append(process)
-    return [life for own in lives.values() for life in own]
+        actors = by_pid.setdefault((process.origin.node, process.origin.pid), [])
+        if actors and _goes_on_as(actors[-1], process):
+            actors[-1].append(process)
+        else:
+            actors.append([process])
+    return [actor for actors in by_pid.values() for actor in actors]
 
 
-def _launch_of(job: str, lives: list[list[Process]]) -> Launch:
-    launch = Launch(start=min(life[0].first for life in lives), ray_job=job)
+def _goes_on_as(actor: list[Process], process: Process) -> bool:
+    jobs = {other.ray_job for other in (*actor, process)} - {None}
+    return len(jobs) <= 1 and not any(other.state.end for other in actor)
+
+
+def _launch_of(job: str, actors: list[list[Process]]) -> Launch:
+    launch = Launch(start=min(actor[0].first for actor in actors), ray_job=job)
     roles: dict[str | None, Launch] = {}
-    for life in sorted(lives, key=lambda life: life[0].first, reverse=True):  # An actor's latest start is its own.
-        life = sorted(life, key=lambda process: (process.origin.rank is not None, process.last), reverse=True)
-        origin = life[0].origin
-        if origin.rank is None or any(process.is_ray_driver for process in life):
-            launch.lives.append(life)
+    for actor in sorted(actors, key=lambda actor: actor[0].first, reverse=True):  # A rank's latest start comes first.
+        actor = sorted(actor, key=lambda process: (process.origin.rank is not None, process.last), reverse=True)
+        origin = actor[0].origin
+        if origin.rank is None or any(process.is_ray_driver for process in actor):
+            launch.actors.append(actor)
         else:
             role = roles.setdefault(origin.role, Launch(start=launch.start, ray_job=job))
-            role.ranks.setdefault(origin.rank, []).extend(life)
+            role.ranks.setdefault(origin.rank, []).extend(actor)
     launch.roles = [roles[name] for name in sorted(roles, key=str)]
     return launch
 
 
 def _joins_its_rank(process: Process, launches: list[Launch]) -> bool:
-    """A rank's children don't know of Ray."""
+    """Add the process to the rank whose child it is, if there is one. A rank's children don't know of Ray."""
+    child = process.origin
     place = bisect.bisect(launches, process.first, key=lambda launch: launch.start)
-    for role in launches[place - 1].roles if place and not process.state.start else ():
-        rank = role.ranks.get(process.origin.rank) if process.origin.rank is not None else None
-        if (
-            rank
-            and rank[0].origin.node == process.origin.node
-            and process.origin.role in (rank[0].origin.role, "default")
-        ):
+    if not place or process.state.start or child.rank is None:
+        return False
+    for role in launches[place - 1].roles:
+        rank = role.ranks.get(child.rank)
+        if rank and child.node == rank[0].origin.node and child.role in (rank[0].origin.role, "default"):
             rank.append(process)
             return True
     return False

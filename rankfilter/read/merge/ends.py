@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from rankfilter.read.input.files import Source
 from rankfilter.read.merge.fold import Event
 from rankfilter.read.parse.seek import first_time_in, last_part, part_from, start_notes_only
-from rankfilter.read.record import seconds, timestamp
-from rankfilter.read.why.progress import step_of
+from rankfilter.read.progress import step_of
+from rankfilter.read.record import Record, seconds, timestamp
 
 _ALL_FILES_BYTES = 2 << 20  # So much is read in any case.
 _LEAST_BYTES = 8192  # Of each file.
@@ -21,14 +21,22 @@ def parts_since(sources: list[Source], time: str) -> list[Source]:
 
 def parts_from_step(sources: list[Source], step: int) -> list[Source]:
     """A file with several launches is read whole, since an earlier one may have had the same steps."""
-    parts = [part_from(source, step, step_of, _share(sources)) for source in sources]
+    parts = [part_from(source, step, _own_step, _share(sources)) for source in sources]
     return [whole if _has_restarted(whole, part) else part for part, whole in zip(parts, sources, strict=True)]
 
 
+def _own_step(record: Record) -> int | None:
+    """A few lines alone don't show what a bar counts."""
+    return None if record.bar else step_of(record)
+
+
 def _has_restarted(whole: Source, part: Source) -> bool:
-    return part.earlier.count(b"\n") > 1 or (
-        bool(whole.parts) and sum(own.earlier.count(b'"start"') for own in start_notes_only(whole).with_its_parts()) > 1
-    )
+    """Whether more than one start note stands before `part`, or in all the parts of a rotated file."""
+    if part.earlier.count(b"\n") > 1:
+        return True
+    if not whole.parts:
+        return False
+    return sum(notes.earlier.count(b'"start"') for notes in start_notes_only(whole).with_its_parts()) > 1
 
 
 def last_events(sources: list[Source], count: int, events_in: Callable[[list[Source]], Iterable[Event]]) -> list[Event]:

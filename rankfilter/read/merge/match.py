@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Sequence
 from operator import attrgetter, itemgetter
 
-from rankfilter.read.merge.align import by_time, in_bursts
-from rankfilter.read.merge.numbers import NUMBER
+from rankfilter.read.align import by_time, in_bursts
 from rankfilter.read.record import STEP_FIELDS, Record, seconds
+from rankfilter.signs.numbers import NUMBER
 
 _Lists = list[list[Record]]  # One for each writer.
 _Marks = list[list[object]]  # For each of their records, what says which occurrence it is.
@@ -14,8 +14,8 @@ _Marks = list[list[object]]  # For each of their records, what says which occurr
 _time, _message, _fields = attrgetter("time"), attrgetter("message"), attrgetter("fields")
 
 
-def matched(lists: _Lists, exact: bool, far: float) -> list[Sequence[Record]]:
-    """Groups of records, at most one from each list. Unless `exact`, `far` seconds between them part a group."""
+def matched(lists: _Lists, *, exact: bool, far: float) -> list[Sequence[Record]]:
+    """Groups of records, at most one from each list. Unless `exact`, a gap of over `far` seconds splits a group."""
     groups = _groups([_tidy(records) if len(records) > 1 else records for records in lists], exact)
     return groups if exact else [part for group in groups for part in _apart(group, far)]
 
@@ -26,18 +26,38 @@ def _tidy(records: list[Record]) -> list[Record]:
     if len(set(times)) == len(times) and times == sorted(times):
         return records
     records.sort(key=_time)
-    return list({(r.time, r.message, r.origin, r.seq) if r.seq else id(r): r for r in records}.values())
+    once: dict[object, Record] = {}
+    for record in records:
+        # Only our own records have a `seq`. Equal lines of plain text may well be different lines.
+        key = (record.time, record.message, record.origin.pid, record.seq) if record.seq else id(record)
+        once[key] = record
+    return list(once.values())
 
 
 def _groups(lists: _Lists, exact: bool) -> list[Sequence[Record]]:
     reference = max(lists, key=len)
     if len(lists) == 1:
         return [[record] for record in reference]
-    marks = None if exact else _steps(lists) or (_counters(lists, reference) if len(reference) > 1 else None)
-    if marks and any(own != marks[0][: len(own)] and own[: len(marks[0])] != marks[0] for own in marks):
-        return _by_marks(lists, marks)
-    if not (exact or marks or len(reference) == 1) and all(records[0].time for records in lists):
+    if exact:
+        return _in_order(lists)
+    is_repeated = len(reference) > 1
+    marks = _steps(lists)
+    if not marks and is_repeated:
+        marks = _counters(lists, reference)
+    if marks:
+        return _in_order(lists) if _are_in_step(marks) else _by_marks(lists, marks)
+    if is_repeated and all(records[0].time for records in lists):
         return _by_times(lists)
+    return _in_order(lists)
+
+
+def _are_in_step(marks: _Marks) -> bool:
+    """Whether each writer has the same marks as the first, as far as both have got."""
+    first = marks[0]
+    return all(own[: len(first)] == first[: len(own)] for own in marks)
+
+
+def _in_order(lists: _Lists) -> list[Sequence[Record]]:
     return [list(filter(None, records)) for records in itertools.zip_longest(*lists)]
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import orjson
 
-from rankfilter.read.merge.numbers import ZEROS
 from rankfilter.read.record import Origin, Record, parse_time, timestamp
-from rankfilter.schema import CLASH_PREFIX, PRESETS, PROCESS_STAMPS, STAMPS
+from rankfilter.schema import CLASH_PREFIX, MESSAGE_WITHHELD, PRESETS, PROCESS_STAMPS, STAMPS
+from rankfilter.signs.numbers import ZEROS
 
 MAX_DEPTH = 200
 
@@ -26,6 +26,7 @@ _ALIASES = {new: old for preset in PRESETS.values() for old, new in preset.renam
     "event": "message",
 }
 _PRESET_EXTRAS = {name for preset in PRESETS.values() for name in preset.constants}
+# A preset moves a user's field to another name where the aggregator takes only an object. These are the old names.
 _MOVED = {CLASH_PREFIX + name: name for preset in PRESETS.values() for name in preset.objects}
 _SURROGATE = re.compile(r"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w", re.IGNORECASE)  # Only a pair is valid.
 _TIME_IN_ZEROS = b"0000-00-00T00:00:00.000000Z"
@@ -37,9 +38,7 @@ def own_records(lines: list[bytes], file: str, numbers: Sequence[int]) -> list[R
     It works by columns, so that the loops over the lines run in C.
     """
     try:
-        if max(map(len, lines)) > MAX_DEPTH * 2 and any(
-            line.count(b"[") + line.count(b"{") > MAX_DEPTH for line in lines
-        ):
+        if _may_be_too_deep(lines):
             return None
         objects = list(map(orjson.loads, lines))
         times, levels, loggers, messages, seqs = (
@@ -47,7 +46,9 @@ def own_records(lines: list[bytes], file: str, numbers: Sequence[int]) -> list[R
         )
         for texts in (levels, loggers, messages):
             "".join(texts)  # This raises unless all are text.
-        if "".join(times).encode().translate(ZEROS) != _TIME_IN_ZEROS * len(times) or type(sum(seqs)) is not int:
+        are_our_times = "".join(times).encode().translate(ZEROS) == _TIME_IN_ZEROS * len(times)
+        are_whole_numbers = type(sum(seqs)) is int
+        if not (are_our_times and are_whole_numbers):
             return None
         writers = list(map(itemgetter(*PROCESS_STAMPS), objects))
         is_one_writer = writers.count(writers[0]) == len(writers)
@@ -58,11 +59,27 @@ def own_records(lines: list[bytes], file: str, numbers: Sequence[int]) -> list[R
             return None
     except (ValueError, KeyError, TypeError):
         return None
-    values = zip(times, levels, loggers, messages, origins, seqs, fields, repeat(file), numbers, strict=False)
+    if "" in messages:
+        messages = list(map(_message_of, objects))
+    files, bars = repeat(file), repeat(None)
+    values = zip(times, levels, loggers, messages, origins, seqs, fields, files, numbers, bars, strict=False)
     return list(map(tuple.__new__, repeat(Record), values))
 
 
-@functools.lru_cache(maxsize=1 << 17)
+def _may_be_too_deep(lines: list[bytes]) -> bool:
+    is_long_enough = max(map(len, lines)) > MAX_DEPTH * 2
+    return is_long_enough and any(line.count(b"[") + line.count(b"{") > MAX_DEPTH for line in lines)
+
+
+def _message_of(data: dict[str, Any]) -> Any:
+    """A message that was left out, because the program may mask it, says so and isn't blank."""
+    withheld = data.get("withheld")
+    if data["message"] == "" and isinstance(withheld, list) and "message" in withheld:
+        return MESSAGE_WITHHELD
+    return data["message"]
+
+
+@functools.lru_cache(maxsize=1 << 12)
 def _origin(stamps: tuple[Any, ...]) -> Origin:
     values: list[Any] = []
     for name, value in zip(PROCESS_STAMPS, stamps, strict=True):
@@ -113,18 +130,21 @@ def record_of(data: dict[str, Any], time: str, origin: Origin, file: str, line: 
     if "message" not in data:
         return None
     if not _PRESET_EXTRAS.isdisjoint(data) and not _MOVED.keys().isdisjoint(data):
-        data = {name if _MOVED.get(name, name) in data else _MOVED[name]: value for name, value in data.items()}
-    stamped = "dedup_key" in data or "seq" in data
+        old_names = {name: _MOVED[name] for name in data if name in _MOVED and _MOVED[name] not in data}
+        data = {old_names.get(name, name): value for name, value in data.items()}
+    is_ours = "dedup_key" in data or "seq" in data
     used = {"level", "logger", "message"}  # What another logger says under our stamps' names stays, as a field.
-    if stamped or type(data.get("rank")) is int:
-        who = _origin(tuple(_stamp(data.get(name)) for name in PROCESS_STAMPS))
-        origin = who if stamped else who._replace(pid=None, run_id=None, text=origin.text)
-        used |= _STAMP_SET if stamped else {"rank", "role"}
+    if is_ours:
+        origin = _writer_in(data, origin.pod)
+        used |= _STAMP_SET
+    elif type(data.get("rank")) is int:
+        origin = _writer_in(data, origin.pod)._replace(pid=None, run_id=None, text=origin.text)
+        used |= {"rank", "role"}
     if own_time := _time_of(data.get("timestamp")):
         used.add("timestamp")
     if data.get("time") == data.get("timestamp"):
         data.pop("time", None)
-    message, seq = data["message"], data.get("seq")
+    message, seq = _message_of(data), data.get("seq")
     return Record(
         own_time or time,
         str(data.get("level") or "").upper(),
@@ -136,6 +156,11 @@ def record_of(data: dict[str, Any], time: str, origin: Origin, file: str, line: 
         file,
         line,
     )
+
+
+def _writer_in(data: dict[str, Any], pod: str | None) -> Origin:
+    origin = _origin(tuple(_stamp(data.get(name)) for name in PROCESS_STAMPS))
+    return origin._replace(pod=pod) if pod else origin
 
 
 def _stamp(value: object) -> object:

@@ -28,7 +28,8 @@ PREFIXES = {
     "kubectl --timestamps": Prefix(
         rf"(?=[^ ]*\.\d{{7}}|[^ ]* \[(?:rank|default)\d)(?P<time>{TIME})(?: |$)", "2026-01-05T09:30:0{0}.123456789Z "
     ),
-    "srun": Prefix(r"(?P<padded> *(?P<task>\d{1,9})):(?: |$)", "  {0}: "),
+    "srun": Prefix(r" *(?P<task>\d{1,9}):(?: |$)", "  {0}: "),
+    "srun before torch": Prefix(r" *(?P<task>\d{1,9}): (?=\[rank\d)", "{0}: [rank{0}]: "),  # This one is unmistakable.
     "mpich": Prefix(r"\[(?P<rank>\d{1,9})\](?: |$)", "[{0}] "),
     "torchrun's host template": Prefix(rf"(?=[A-Za-z])(?P<node>{_HOST}):(?P<rank>\d{{1,7}}):(?: |$)", "gpu-07:{0}: "),
     "pdsh": Prefix(
@@ -39,11 +40,8 @@ PREFIXES = {
 # Ordinary output can look like these, so each file is surveyed first.
 AMBIGUOUS = frozenset(("srun", "mpich", "torchrun's host template", "pdsh"))
 
-COLOUR = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
 _COMPILED = {name: re.compile(prefix.pattern, re.ASCII) for name, prefix in PREFIXES.items()}
 _MPI = re.compile(r"(\[\d+(?:,[^\]]{1,80})?\]<std\w+>:)")
-_BAR = re.compile(r"[^|\[\]]{0,200}?(?:\d+%\|[^|]*\|[^\[\]]*|\d+\w{0,4} )\[[\d:]+(?:<[\d:?]+)?,[^\]]*\]")
-_GLUED_RANK = re.compile(r"(?<=[^\s:\"'])(?=\[rank\d{1,9}\]:(?:\[[IWEF]|   | Traceback| [\w.]+(?:Error|Exception)))")
 
 
 class Labels(NamedTuple):
@@ -53,7 +51,6 @@ class Labels(NamedTuple):
     rank: str | None = None
     local: str | None = None  # The local rank.
     task: str | None = None  # srun's task, which is a rank or a node.
-    padded: str | None = None  # The same with the spaces before it.
     role: str | None = None
     node: str | None = None
     place: str | None = None  # It has no rank, but keeps writers apart: a pod, a host or a process.
@@ -61,6 +58,10 @@ class Labels(NamedTuple):
     time: str | None = None
     stream: str | None = None
     part: str | None = None  # "P" for a piece of a line, and "F" for the last one.
+
+    @property
+    def pod(self) -> str | None:
+        return self.place if self.place and self.place.startswith("pod/") else None
 
     def with_inner(self, inner: "Labels") -> "Labels":
         """Where both say something, the inner one wins."""
@@ -114,32 +115,14 @@ def _read_stack(stack: str, disabled: frozenset[str]) -> tuple[int, Labels]:
     return length, Labels(tuple(rows), **values)
 
 
-def without_colours(line: str) -> str:
-    return COLOUR.sub("", line) if "\x1b" in line else line
-
-
 def split_mpi_labels(line: str) -> list[str]:
     """mpirun labels each write, not each line. So a line may hold its label again, or another rank's text."""
     if line.count("]<std") < 2:
         label = line[: line.find(" ") + 1]
-        again = line.endswith(label) and line != label and _COMPILED["mpich"].fullmatch(label)
-        return [line.removesuffix(label) if again else line]
+        ends_in_its_label = line.endswith(label) and line != label and _COMPILED["mpich"].fullmatch(label)
+        return [line.removesuffix(label) if ends_in_its_label else line]
     head, *rest = _MPI.split(line)
     texts: dict[str, str] = {}
     for label, text in zip(rest[::2], rest[1::2], strict=True):
         texts[label] = texts.get(label, "") + text
     return [head + label + text for label, text in texts.items()]
-
-
-def split_glued(text: str) -> list[str]:
-    """The lines that ran together in one, less the progress bars that were drawn over."""
-    pieces = [piece for piece in text.split("\r") if piece.strip()]
-    kept = [rest for piece in pieces if (rest := _without_bars(piece)).strip()] or pieces[-1:]
-    return [part for piece in kept for part in ([piece] if '{"' in piece else _GLUED_RANK.split(piece))]
-
-
-def _without_bars(text: str) -> str:
-    start = 0
-    while bar := _BAR.match(text, start):
-        start = bar.end()
-    return text[start:]

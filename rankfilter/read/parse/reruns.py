@@ -6,8 +6,8 @@ An agent that restarts its workers prints no table, but says again that a worker
 
 import re
 
-from rankfilter.read.why.sign import Meaning
-from rankfilter.read.why.signs import SIGNS, signs_in
+from rankfilter.signs.sign import Meaning
+from rankfilter.signs.table import SIGNS, signs_in
 
 _STARTS = [sign for sign in SIGNS if sign.meaning is Meaning.START]
 _TABLES_EDGE = "=" * 20
@@ -23,9 +23,9 @@ class Reruns:
         self._last_end = 0
         self._is_in_a_table = False
 
-    def ends(self, has_several_nodes: bool) -> list[int]:
+    def ends(self, *, has_several_nodes: bool) -> list[int]:
         """The last line of each such launch. In containers, several nodes' agents may have the same pid."""
-        return sorted([*self._reruns, *([] if has_several_nodes else self._restarts)])
+        return sorted(self._reruns if has_several_nodes else self._reruns + self._restarts)
 
     def take(self, text: str, number: int, first_rank: int | None) -> None:
         """`first_rank` is that of the node, if the line is a table's row for one of its ranks."""

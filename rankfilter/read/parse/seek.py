@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, BinaryIO, NamedTuple
 
@@ -12,25 +12,34 @@ from rankfilter.read.parse.reader import Reader
 from rankfilter.read.record import Record
 
 _PROBE = 3_000  # Bytes on each side of a place.
-_MOST_PROBES = 400  # In one file, in search of its start notes.
+_MOST_PROBES = 400  # In search of one start note.
+_LONGEST_NOTE = 1 << 16
 _SAMPLES = 8
-_GOLDEN = (math.sqrt(5) - 1) / 2  # Steps of this share of a file fall in with no pattern of its own.
+_GOLDEN = (math.sqrt(5) - 1) / 2  # Samples that are this share of a file apart can't fall in step with its repeats.
 _WRITER = re.compile(rb'"pid": ?(\d+),[^\n]{0,300}?"seq": ?(\d+)')
-_START_NOTE = re.compile(rb'"lifecycle": ?"(?:start|continued|driver)"')
+START_NOTE = re.compile(rb'"lifecycle": ?"(?:start|continued|driver)"')
 
 
-def last_part(source: Source, size: int, launches: int | None = None) -> Source:
-    """About so many bytes from its end, after the start notes that stand before them: all, or those of a few."""
+def last_part(source: Source, size: int) -> Source:
+    """About so many bytes from its end, after the start notes that stand before them."""
     kept: list[Source] = []
     for part in _newest_first(source):
         if part.size - part.start > size and not part.is_dump:
             with part.open() as file:
                 start = _line_at(file, part.size - size, part)
-                notes = _latest(_StartNotes(file, part, start), launches)
+                if _is_of_a_pod(file, start):
+                    return source
+                notes = sorted(_StartNotes(file, part, start))
             return _joined([*kept, replace(part, start=start, earlier=b"".join(notes))])
         kept.append(part)
         size -= part.size - part.start
     return source
+
+
+def _is_of_a_pod(file: BinaryIO, offset: int) -> bool:
+    """kubectl puts one pod's log after another's, so the end of its output may be that of just one pod."""
+    file.seek(offset)
+    return file.read(5) == b"[pod/"
 
 
 def start_notes_only(source: Source) -> Source:
@@ -47,9 +56,7 @@ def part_from(source: Source, least: Any, value_of: Callable[[Record], Any], siz
     for part in _newest_first(source):
         while (offset := part.size - size) > part.start:
             if (values := _values_at(part, offset, value_of)) and max(values) < least:
-                shares = sorted(number * _GOLDEN % 1 for number in range(_SAMPLES))
-                samples = (_values_at(part, part.start + int(s * (offset - part.start)), value_of) for s in shares)
-                highest = [*(max(own) for own in samples if own), max(values)]
+                highest = [*_samples_before(offset, part, value_of), max(values)]
                 return _joined([*kept, last_part(part, size)]) if highest == sorted(highest) else source
             size *= 2
         kept.append(part)
@@ -58,14 +65,11 @@ def part_from(source: Source, least: Any, value_of: Callable[[Record], Any], siz
     return source
 
 
-def _latest(notes: Iterable[bytes], launches: int | None) -> list[bytes]:
-    """In the file's order. A driver's note stands after the start note of its launch."""
-    found, starts = [], 0
-    for note in notes:
-        found.append(note)
-        if (starts := starts + (b'"driver"' not in note)) == launches:
-            break
-    return sorted(found)
+def _samples_before(offset: int, source: Source, value_of: Callable[[Record], Any]) -> Iterator[Any]:
+    """The highest value at each of a few places before the offset, in the file's order."""
+    for share in sorted(number * _GOLDEN % 1 for number in range(_SAMPLES)):
+        if values := _values_at(source, source.start + int(share * (offset - source.start)), value_of):
+            yield max(values)
 
 
 def _newest_first(source: Source) -> Iterator[Source]:
@@ -125,8 +129,9 @@ class _Probe(NamedTuple):
 
 
 class _StartNotes:
-    """Those in a rank's file before `end`, newest first. Where one process wrote at two places, none lies between.
+    """The start notes in a rank's file before `end`, newest first, found by binary search.
 
+    If one process wrote at two places, no start note lies between them, so that stretch isn't searched.
     A restart in a container is missed if the new process has the old one's pid and has logged more than that had.
     """
 
@@ -135,28 +140,37 @@ class _StartNotes:
         self._probes = 0
 
     def __iter__(self) -> Iterator[bytes]:
-        if not (first := self._probe(self._start)).notes:
+        first = self._probe(self._start)
+        if not first.notes:
             return
         seen: set[bytes] = set()
         for probe in self._probes_back_to(first):
             yield from (note for note in probe.notes if note not in seen)
+            if not seen.issuperset(probe.notes):
+                self._probes = 0
             seen.update(probe.notes)
 
     def _probes_back_to(self, first: _Probe) -> Iterator[_Probe]:
-        yield (later := self._probe(self._end))
+        later = self._probe(self._end)
+        yield later
         earlier = [first]
         while earlier:
             probe = earlier[-1]
             goes_on = any(int(seq) <= int(later.seqs.get(pid, -1)) for pid, seq in probe.seqs.items())
             if goes_on or later.offset - probe.offset < _PROBE or self._probes > _MOST_PROBES:
-                yield (later := earlier.pop())
+                later = earlier.pop()
+                yield later
             else:
                 earlier.append(self._probe((probe.offset + later.offset) // 2))
 
     def _probe(self, offset: int) -> _Probe:
         self._probes += 1
         begin = self._file.seek(max(self._start, offset - _PROBE))
-        data = self._file.read(min(self._end, offset + _PROBE) - begin)
-        data = data[0 if begin == self._start else data.find(b"\n") + 1 : data.rfind(b"\n") + 1]
+        if begin > self._start:
+            begin += len(self._file.readline(_LONGEST_NOTE))
+        data = self._file.read(max(0, min(self._end, offset + _PROBE) - begin))
+        if data and not data.endswith(b"\n"):
+            data += self._file.readline(_LONGEST_NOTE)
+        data = data[: data.rfind(b"\n") + 1]
         lines = data.splitlines(keepends=True) if b'"lifecycle"' in data else []
-        return _Probe(offset, dict(_WRITER.findall(data)), list(filter(_START_NOTE.search, reversed(lines))))
+        return _Probe(offset, dict(_WRITER.findall(data)), list(filter(START_NOTE.search, reversed(lines))))

@@ -1,64 +1,29 @@
 """Makes records of plain lines: finds their time, level and launch, and joins each writer's tracebacks."""
 
 import bisect
-import datetime
-import re
-from dataclasses import dataclass
 from operator import attrgetter
 
+from rankfilter.read.bars import bar_in
 from rankfilter.read.input.files import Source
 from rankfilter.read.parse.boundaries import Boundaries
+from rankfilter.read.parse.heads import level_in, rank_in, split_head, time_without_a_year
+from rankfilter.read.parse.joining import OpenRecord, margins_of
 from rankfilter.read.parse.lines import Line
 from rankfilter.read.parse.survey import Survey, node_of
-from rankfilter.read.parse.tracebacks import HEADER, Traceback, begins_traceback
-from rankfilter.read.record import Origin, Record, parse_time, timestamp
-from rankfilter.read.why.progress import is_progress
+from rankfilter.read.parse.tracebacks import HEADER, Traceback, begins_traceback, is_frame
+from rankfilter.read.progress import is_progress, is_training
+from rankfilter.read.record import DRAWN_OVER, Origin, Record, parse_time
 
 UNCAUGHT = "py.exceptions"  # The logger of a traceback that no log line introduces, as under `capture`.
 
-_LEVEL = r"(?P<level>DEBUG|INFO|WARNING|WARN|ERROR|CRITICAL|FATAL)"
-_TIME = r"(?P<time>\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?)"
-_NAME = r"(?P<logger>[\w.]+)"
-# How a line's own head may look; the first that matches counts.
-_HEADS = [
-    re.compile(pattern, re.ASCII)
-    for pattern in (
-        rf"{_TIME} \[(?P<role>[^\]\s]+) (?P<rank>\d{{1,9}}|\?)\] {_LEVEL} (?P<logger>\S+): ",  # TextFormatter
-        rf"{_TIME} - {_NAME} - {_LEVEL} - ",
-        rf"{_TIME} - {_LEVEL} - {_NAME} - +",
-        rf"\[{_TIME}\]\[{_NAME}\]\[{_LEVEL}\] - ",  # Hydra
-        rf"\[?{_TIME}\]?[\s|:-]*(?:\[?{_LEVEL}\b\]?[ |:-]*(?:{_NAME}: )?)?",
-        r"\[?(?P<letter>[IWEF])(?P<month>\d\d?)(?P<day>\d\d) (?P<clock>\d\d:\d\d:\d\d\.\d+) "
-        r"(?:\d+ )?(?P<logger>\S+?):\d+\] ?",
-        rf"{_LEVEL}:{_NAME}:",  # basicConfig
-        rf"\[?{_LEVEL}\b[\]:]? +",
-    )
-]
-_LEVELS = {"I": "INFO", "W": "WARNING", "E": "ERROR", "F": "CRITICAL", "WARN": "WARNING", "FATAL": "CRITICAL"}
+_BACKLOG = "    before: "  # TextFormatter puts these lines between an error and its traceback.
 _PATIENCE = 5_000  # Lines of others, after which a writer's record counts as whole.
 
 
-def split_head(text: str) -> tuple[dict[str, str], str]:
-    """What a line's own head says, such as its time and level, and the rest of the line."""
-    for pattern in _HEADS:
-        if match := pattern.match(text):
-            return match.groupdict(""), text[match.end() :]
-    return {}, text
-
-
-def level_in(head: dict[str, str]) -> str:
-    """Empty if the head names none."""
-    level = head.get("level") or head.get("letter") or ""
-    return _LEVELS.get(level, level)
-
-
-@dataclass(slots=True)
-class _Open:
-    """A writer's latest record, which further lines may add to."""
-
-    record: Record
-    traceback: Traceback | None = None
-    last_line: int = 0  # That of the last one that was added.
+def _shows_work(record: Record) -> bool:
+    """It isn't known yet which bar counts the steps, so every bar that may count them shows work."""
+    bar = bar_in(record.message)
+    return is_training(bar, record.message) is not False if bar else is_progress(record)
 
 
 class Text:
@@ -69,12 +34,28 @@ class Text:
         self.trusts_clocks = True  # A line's own time has no zone, and so can't be set beside JSON's.
         self.boundaries = Boundaries(survey)
         self._source, self._survey = source, survey
-        self._open: dict[Origin, _Open] = {}
+        self._open: dict[Origin, OpenRecord] = {}  # By the writer that the prefixes name.
+        self._last_hooked: dict[str, Origin] = {}  # By srun's task, who last wrote through torch's hook.
+        self._bare_header: Origin | None = None  # The writer of the last line, if that was a traceback's header.
+        self._dated = survey.first_date  # The latest time that came with a year.
         self._whole: list[Record] = []
-        self._last_text_formatter: Origin | None = None
+        self._last_text_formatter: dict[str | None, Origin] = {}  # By pod, the writer of an open TextFormatter record.
+        self._pod: str | None = None  # That of the last line.
+        self._times_of_pods: dict[str | None, str] = {}
 
     def add_records(self, records: list[Record]) -> None:
         self._whole += records
+
+    def passed(self, records: list[Record]) -> None:
+        """The next text stands after these records of our own JSON."""
+        self.time, self.trusts_clocks = records[-1].time, False
+        if any(record.origin.rank is not None for record in records):
+            self.boundaries.saw_a_ranks_json()
+
+    def go_on_after(self, earlier: "Text") -> None:
+        """Count the launches on from where another reading of the same file has got to."""
+        self.time, self.trusts_clocks, self.boundaries = earlier.time, earlier.trusts_clocks, earlier.boundaries
+        self.boundaries.go_on_with(self._survey)
 
     def is_idle(self) -> bool:
         """Whether it holds no record back."""
@@ -83,85 +64,143 @@ class Text:
     def origin_of(self, line: Line, number: int) -> Origin:
         """Who wrote the line, in which launch. Ask once for each line."""
         labels = line.labels
+        if labels.pod != self._pod:  # Each pod's log has its own latest time.
+            self._times_of_pods[self._pod] = self.time
+            self._pod = labels.pod
+            self.time = self._times_of_pods.get(self._pod, "")
         if labels.time:
-            self.time, labels = parse_time(labels.time) or self.time, labels._replace(time=None)
+            self.time = parse_time(labels.time) or self.time
+            labels = labels._replace(time=None)  # The survey caches an origin for each set of labels.
         origin = self._survey.origin(labels, 0)
-        launch = self.boundaries.launch_of(line.text, number, node_of(labels), origin, self.time)
+        launch = self.boundaries.launch_of(line, number, origin, self.time)
         return self._survey.origin(labels, launch) if launch else origin
 
     def add(self, line: Line, origin: Origin, number: int) -> None:
-        text, from_hook = line.text.rstrip(), line.labels.hook is not None
-        if origin.rank is None and text.startswith("    ") and self._last_text_formatter:
-            origin = self._last_text_formatter  # It writes a record's lines together, and indents the later ones.
+        text = line.text.rstrip()
+        if line.is_drawn_over:
+            self._whole.append(self._record_of(line, text, origin, number)._replace(logger=DRAWN_OVER))
+            return
+        if origin.rank is None and text.startswith("    "):
+            # TextFormatter writes a record's lines together, and indents the later ones.
+            origin = self._last_text_formatter.get(origin.pod, origin)
+        if not text or (line.labels.task and self._is_the_rest_of_a_line(line, origin)):
+            return
+        if not line.labels.rows and self._bare_header and is_frame(text):
+            self._take_over(self._bare_header, origin)
+        self._bare_header = origin if line.labels.place and text.endswith(HEADER) else None
         current = self._open.get(origin)
-        if not text or (current and self._continues(current, text, number, from_hook)):
+        if current and self._continues(current, line, origin, number):
             return
         if begins_traceback(text):
-            self._begin_traceback(line, text, origin, number)
-            return
-        record = self._record_of(line, text, origin, number)
-        ends_in_header = record.message.endswith(HEADER)
-        if ends_in_header and not record.level:  # It is glued to the end of someone's print.
-            if before := record.message.removesuffix(HEADER).rstrip():
-                self._begin(_Open(record._replace(message=before)))
-            self._begin_traceback(line, HEADER, origin, number)
+            self._begin(origin, self._traceback_from(text, line, origin, number))
         else:
-            self._begin(_Open(record, Traceback([HEADER]) if ends_in_header else None))
+            self._add_record(self._record_of(line, text, origin, number), line, origin)
+
+    def _take_over(self, labelled: Origin, unlabelled: Origin) -> None:
+        """Ray labels only the first line of a message from another process."""
+        if opened := self._open.pop(labelled, None):
+            self._begin(unlabelled, opened)
+
+    def _add_record(self, record: Record, line: Line, writer: Origin) -> None:
+        if self._last_text_formatter.get(writer.pod) == record.origin:
+            writer = record.origin
+        current, text = self._open.get(writer), line.text.rstrip()
+        if record.message.endswith(HEADER):
+            self._begin(writer, self._traceback_after(record, line))
+        elif current and current.waits_for_more():
+            current.interruptions += 1
+            self._whole.append(record)
+        elif is_frame(text):  # Ray leaves the header out, and ranks that share a pipe tear it.
+            headless = self._traceback_from(text, line, writer, record.line)
+            headless.plain = [record]
+            self._begin(writer, headless)
+        else:
+            self._begin(writer, OpenRecord(record))
 
     def _record_of(self, line: Line, text: str, origin: Origin, number: int) -> Record:
         head, text = split_head(text)
-        self._last_text_formatter = None
+        if not line.text.startswith("    "):
+            self._last_text_formatter.pop(origin.pod, None)
         if "role" in head:
             rank = int(head["rank"]) if head["rank"] != "?" else origin.rank
             role = None if head["role"] == "default" else head["role"]
-            self._last_text_formatter = origin = origin._replace(rank=rank, role=role)
-        own_time = self.time if line.labels.time else self._time_of(head) if self.trusts_clocks else None
+            origin = origin._replace(rank=rank, role=role)
+            self._last_text_formatter[origin.pod] = origin
+        elif origin.rank is None and text.startswith("[") and (rank := rank_in(head, text)) is not None:
+            origin = origin._replace(rank=rank)
+        own_time = self.time if line.labels.time else self._time_of(head)
         self.time = own_time or self.time
         level = level_in(head)
         record = Record(self.time, level, head.get("logger", ""), text, origin, 0, (), self._source.name, number)
         node = node_of(line.labels)
-        is_work = origin.text and self.boundaries.wants_progress(node) and level in ("", "INFO")
-        if origin.text and is_work and (is_progress(record) or self.boundaries.is_long_after_a_stop(node, own_time)):
+        if not (origin.text and self.boundaries.wants_progress(node) and level in ("", "INFO")):
+            return record
+        if _shows_work(record) or self.boundaries.is_long_after_a_stop(node, own_time):
             launch = origin.text._replace(number=self.boundaries.saw_progress(node, own_time))
             return record._replace(origin=origin._replace(text=launch))
         return record
 
-    def _begin_traceback(self, line: Line, text: str, origin: Origin, number: int) -> None:
+    def _traceback_from(self, text: str, line: Line, origin: Origin, number: int) -> OpenRecord:
+        """Open a traceback that no log line introduces."""
         level = "ERROR" if line.labels.hook is None else "CRITICAL"  # Without the hook, it may be survived.
         record = Record(self.time, level, UNCAUGHT, "", origin, 0, (), self._source.name, number)
-        self._begin(_Open(record, Traceback.beginning_with(text, number)))
-        self.boundaries.saw_traceback(node_of(line.labels))
+        if not is_frame(text):
+            self.boundaries.saw_traceback(node_of(line.labels), number)
+        return OpenRecord(record, Traceback.beginning_with(text, number), last_line=number)
 
-    def _continues(self, current: _Open, text: str, number: int, from_hook: bool) -> bool:
-        current.last_line = number
+    def _traceback_after(self, record: Record, line: Line) -> OpenRecord:
+        """Open a traceback whose header ends a log line, or is glued to the end of someone's print."""
+        if record.level:
+            opened = OpenRecord(record, Traceback([HEADER]))
+        else:
+            if before := record.message.removesuffix(HEADER).rstrip():
+                self._whole.append(record._replace(message=before))
+            opened = self._traceback_from(HEADER, line, record.origin, record.line)
+        opened.margins = margins_of(line.text.rstrip(), record.message)
+        return opened
+
+    def _is_the_rest_of_a_line(self, line: Line, origin: Origin) -> bool:
+        """srun may cut a line in two. If this is the second piece, it is added to the first."""
+        task = line.labels.task or ""
+        if line.labels.hook is not None:
+            self._last_hooked[task] = origin
+            return False
+        writers = dict.fromkeys((self._last_hooked.get(task, origin), origin))
+        earlier = filter(None, map(self._open.get, writers))
+        return any(own.takes_the_rest_of_its_line(line.text.rstrip()) for own in earlier)
+
+    def _continues(self, current: OpenRecord, line: Line, origin: Origin, number: int) -> bool:
+        """Add the line to its writer's open record, if it belongs there."""
+        text, from_hook = line.text.rstrip(), line.labels.hook is not None
         if current.traceback:
-            return current.traceback.take(text, number, from_hook)
+            if not from_hook and (printed := current.print_shown_by(text)):
+                self._whole.append(printed)
+            is_taken = current.take(text, number, from_hook)
+            if is_taken and current.plain and not current.traceback.kind:
+                current.plain.append(self._record_of(line, text, origin, number))
+            return is_taken
+        current.last_line = number
+        if text.startswith(_BACKLOG) and current.record.origin == self._last_text_formatter.get(self._pod):
+            current.backlog.append(text.removeprefix(_BACKLOG))
+            return True
         is_introduced = current.record.level in ("ERROR", "CRITICAL") or text.startswith(" ")
         if is_introduced and not from_hook and text.lstrip() == HEADER:
             current.traceback = Traceback([text.lstrip()], indent=len(text) - len(text.lstrip()))
         return current.traceback is not None
 
     def _time_of(self, head: dict[str, str]) -> str | None:
-        if "clock" not in head:
-            return parse_time(head["time"]) if "time" in head else None
-        # torch's lines have no year. They are from the last year that doesn't put them after the file's last change.
-        latest = self._source.modified + 2 * 86_400
-        year = datetime.datetime.fromtimestamp(latest).year
-        times = (parse_time(f"{y}-{int(head['month']):02d}-{head['day']} {head['clock']}") for y in (year, year - 1))
-        return next((time for time in times if time and time <= timestamp(latest)), None)
+        if not self.trusts_clocks:
+            return None
+        if "clock" in head:
+            return time_without_a_year(head, self._dated, self._source.modified)
+        time = parse_time(head["time"]) if "time" in head else None
+        self._dated = time or self._dated
+        return time
 
-    def _begin(self, new: _Open) -> None:
-        if done := self._open.get(new.record.origin):
-            self._close(done)
-        self._open[new.record.origin] = new
-
-    def _close(self, done: _Open) -> None:
-        record, traceback = done.record, done.traceback
-        if traceback:
-            record = record._replace(fields=traceback.fields(), message=record.message or traceback.headline())
-            if record.logger == UNCAUGHT:
-                record = record._replace(line=traceback.exception_line or record.line)
-        self._whole.append(record)
+    def _begin(self, writer: Origin, new: OpenRecord) -> None:
+        if done := self._open.get(writer):
+            self._whole += done.records()
+        self._open[writer] = new
 
     def release(self, line: int, earlier_line: int) -> list[Record]:
         """As `take`, for a file that still grows: a record is whole if nothing was added to it after that line.
@@ -171,15 +210,16 @@ class Text:
         for origin, current in list(self._open.items()):
             is_cut_short = current.traceback and not current.traceback.kind
             if max(current.record.line, current.last_line) <= (earlier_line if is_cut_short else line):
-                self._close(self._open.pop(origin))
+                self._whole += self._open.pop(origin).records()
         return self.take(line)
 
     def take(self, line: int | None) -> list[Record]:
         """`line` is how far the file has been read, or None if no record will go on."""
         for origin, current in list(self._open.items()):
             length = len(current.traceback.lines) if current.traceback else 0
-            if line is None or line - current.record.line > _PATIENCE + length * len(self._open):
-                self._close(self._open.pop(origin))
+            patience = _PATIENCE + length * len(self._open)  # Each writer's traceback may be as long, and come between.
+            if line is None or line - current.record.line > patience:
+                self._whole += self._open.pop(origin).records()
         first_open = min((current.record.line for current in self._open.values()), default=float("inf"))
         self._whole.sort(key=attrgetter("line"))
         count = bisect.bisect_left(self._whole, first_open, key=attrgetter("line"))

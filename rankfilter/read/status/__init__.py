@@ -1,1 +1,1 @@
-"""Where the ranks of a running job are: from the ends of their files, and by asking their processes."""
+"""Where the ranks of a running job are: from the ends of their files, and from their beats."""

@@ -2,10 +2,10 @@
 
 import statistics
 
-from rankfilter.read.merge.numbers import masked
+from rankfilter.read.progress import epoch_of, source_of_step, step_in_fields
 from rankfilter.read.status.pace import stride_of
 from rankfilter.read.why.job import Rank
-from rankfilter.read.why.progress import epoch_of, step_in_fields
+from rankfilter.signs.numbers import masked
 
 # A lag counts only if it is more than each of these.
 _LEAST_STEPS = 9
@@ -18,7 +18,7 @@ def behind_among(peers: list[Rank]) -> dict[Rank, int]:
     """By how many steps. Where steps begin again with each epoch, a rank in an earlier one is behind by more."""
     kinds: dict[str, list[Rank]] = {}
     for rank in peers:
-        if rank.steps:
+        if rank.steps and source_of_step(rank.steps[-1][1]) != "guess":
             kinds.setdefault(kind_of_step(rank), []).append(rank)
     return {rank: lag for ranks in kinds.values() for rank, lag in _lags(ranks).items()}
 
@@ -26,13 +26,16 @@ def behind_among(peers: list[Rank]) -> dict[Rank, int]:
 def kind_of_step(rank: Rank) -> str:
     """Equal for ranks whose last steps can be compared. One rank's evaluation may count steps of its own."""
     step, line = rank.steps[-1]
-    return "" if step_in_fields(line) is not None else masked(line.message.replace(",", "").partition(str(step))[0])
+    if step_in_fields(line) is not None:
+        return ""
+    return "a bar's" if line.bar else masked(line.message.replace(",", "").partition(str(step))[0])
 
 
 def _lags(ranks: list[Rank]) -> dict[Rank, int]:
     positions = {rank: (epoch_of(rank.steps[-1][1]) or 0, rank.steps[-1][0]) for rank in ranks}
     ordered = sorted(ranks, key=positions.__getitem__)
-    middle, front = ordered[len(ranks) // 2], ordered[max(len(ranks) // 2, (len(ranks) - 1) * 3 // 4)]
+    half, three_quarters = len(ranks) // 2, (len(ranks) - 1) * 3 // 4
+    middle, front = ordered[half], ordered[max(half, three_quarters)]  # Most ranks may be behind, and a few far ahead.
     spread = statistics.median_low(abs(step - positions[middle][1]) for _, step in positions.values())
     usual_stride, usual_seconds = stride_of(front) or (1, 0.0)
     lags = {}

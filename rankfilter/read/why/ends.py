@@ -1,53 +1,78 @@
 """The rules for ranks that ended without an exception: killed, crashed, exited, or just gone."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from rankfilter.read.merge.numbers import masked
-from rankfilter.read.record import Origin
-from rankfilter.read.why.evidence import Certainty, Error, Proof, Report
+from rankfilter.read.evidence.kinds import Certainty, Error, Order, Proof, Report, proof_of
+from rankfilter.read.evidence.state import RankState, stands_above
+from rankfilter.read.record import Origin, Record
 from rankfilter.read.why.job import Job, Rank
-from rankfilter.read.why.sign import Cause, Meaning, Sign
-from rankfilter.read.why.state import RankState
 from rankfilter.read.why.timeline import ABORTED, KILLED, POLITE_ENDS, TERMINATED
 from rankfilter.read.why.verdict import Finding, Reason, Verdict, finding
+from rankfilter.signs.numbers import masked
+from rankfilter.signs.sign import Cause, Hint, Meaning, Sign
 
-_CRASH_SIGNALS = (-4, -5, ABORTED, -7, -8, -11)
-_NEAR = 50  # Lines between an error without a rank and the launcher's report that it explains.
+_CRASH_SIGNALS = (-4, -5, ABORTED, -7, -8, -11)  # SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE and SIGSEGV.
+_LINES_TO_A_REPORT = 50  # The most between an error without a rank and the launcher's report that it explains.
+
+
+class _Kills(NamedTuple):
+    """A reading of a cgroup's count of the processes that it has killed for lack of memory."""
+
+    number: int
+    proof: Proof
 
 
 def silent(job: Job) -> list[Rank]:
     """The ranks that left no end, no error and no sign of a signal that can be caught."""
+    if not job.has_rank_files:
+        return []
+    unended = [r for r in job.ranks if not (r.state.end or r.state.is_alive or r.state.is_ray_worker)]
+    return [r for r in unended if not (r.raised or r.secondary_error or r.was_told_to_end or r.crash)]
+
+
+def with_unknown_status(job: Job) -> list[Rank]:
+    """The ranks whose exit status Python hid, and for whose success no launcher vouches."""
+    succeeded = {report.worker.pid for report in job.reports(Meaning.SUCCESS)}
+    ended_well = [other.state for other in job.others if other.state.end and other.state.end.status == 0]
     return [
         rank
-        for rank in (job.ranks if job.has_rank_files else ())
-        if not (
-            rank.state.end
-            or rank.raised
-            or rank.secondary_error
-            or rank.was_told_to_end
-            or rank.state.is_alive
-            or rank.crash
-        )
-        and not rank.state.is_ray_worker
+        for rank in job.noted
+        if rank.state.end
+        and rank.state.end.hides_status
+        and rank.state.origin.pid not in succeeded
+        and not any(_is_launcher_of(other, rank.state) for other in ended_well)
     ]
+
+
+def _is_launcher_of(other: RankState, rank: RankState) -> bool:
+    """A launcher runs on the rank's node, from before the rank's start until after its end."""
+    if not (other.start and other.end and rank.start and rank.end):
+        return False
+    if other.start.field("launcher") is not True or other.origin.node != rank.origin.node:
+        return False
+    return other.start.time < rank.start.time and rank.end.record.time < other.end.record.time
 
 
 def are_all(job: Job, count: int) -> bool:
     """Whether so many ranks that failed alike stand for all. A launcher ends the slower ones before they get there."""
-    secondary_errors = any(
-        rank.secondary_error and rank.secondary_error.meaning is not Meaning.SIGNALLED and not rank.raised
-        for rank in job.ranks
-    )
+    has_victims = any(rank.is_a_victim and not rank.raised for rank in job.ranks)
     spared = any(r.state.end and not (r.errors or r.status or r.was_told_to_end) for r in job.ranks)
-    return count > max(1, job.least_size / 2) and not (secondary_errors or spared)
+    return count > max(1, job.least_size / 2) and not (has_victims or spared)
 
 
-def is_a_failure(secondary_error: Error, job: Job) -> bool:
-    """Healthy jobs also log lost connections, as their ranks leave."""
-    is_sure = secondary_error.certainty > Certainty.LOGGED or (
-        secondary_error.meaning is Meaning.TIMED_OUT and secondary_error.cause is Cause.TIMEOUT
-    )
-    return is_sure or job.launcher_failed or not secondary_error.record.origin.text
+def secondary_errors(ranks: list[Rank]) -> list[Error]:
+    return [rank.secondary_error for rank in ranks if rank.secondary_error]
+
+
+def secondary_failures(job: Job) -> list[Error]:
+    """Healthy jobs also log lost connections, as their ranks leave. Only a stamped one can be set beside their ends."""
+
+    def is_sure(error: Error) -> bool:
+        is_a_timeout = error.meaning is Meaning.TIMED_OUT and error.cause is Cause.TIMEOUT
+        return is_a_timeout or error.certainty > Certainty.LOGGED or error.order is not Order.PLACE
+
+    return [error for error in secondary_errors(job.everyone) if job.launcher_failed or is_sure(error)]
 
 
 def ranks_numbered(job: Job, numbers: Iterable[int]) -> list[Rank]:
@@ -68,12 +93,14 @@ def exit_findings(ranks: list[Rank]) -> list[Finding]:
     by_end: dict[tuple[str | None, int | None], list[Rank]] = {}
     for rank in ranks:
         by_end.setdefault((rank.crash, None if rank.crash else rank.status), []).append(rank)
-    return [
-        finding(Reason.CRASHED, alike, text=crash)
-        if crash
-        else finding(Reason.KILLED if (status or 0) < 0 else Reason.EXITED, alike, _exit_proofs(alike), status=status)
-        for (crash, status), alike in by_end.items()
-    ]
+    findings = []
+    for (crash, status), alike in by_end.items():
+        if crash:
+            findings.append(finding(Reason.CRASHED, alike, text=crash))
+        else:
+            reason = Reason.KILLED if (status or 0) < 0 else Reason.EXITED
+            findings.append(finding(reason, alike, _exit_proofs(alike), status=status))
+    return findings
 
 
 def _exit_proofs(ranks: list[Rank]) -> list[Proof | None]:
@@ -128,11 +155,10 @@ def killed_or_crashed(job: Job) -> Verdict | None:
 
 def _hard_signals(job: Job) -> set[int]:
     """The statuses that show a death of its own. An abort doesn't if it may be the watchdog's."""
-    may_be_the_watchdog = aborted_by_watchdog(job) or any(rank.timed_out for rank in job.everyone)
-    has_unranked_secondary_error = any(
-        other.secondary_error and other.secondary_error.meaning is not Meaning.SIGNALLED for other in job.others
-    )
-    return set(range(-64, 0)) - {*POLITE_ENDS, ABORTED if may_be_the_watchdog or has_unranked_secondary_error else 0}
+    has_unranked_victims = any(other.is_a_victim for other in job.others)
+    may_be_the_watchdog = has_unranked_victims or aborted_by_watchdog(job) or any(r.timed_out for r in job.ranks)
+    statuses = set(range(-64, 0)).difference(POLITE_ENDS)
+    return statuses - {ABORTED} if may_be_the_watchdog else statuses
 
 
 def _dead_ranks(job: Job) -> list[Rank]:
@@ -160,32 +186,43 @@ def _terminated_alone(job: Job) -> list[Rank]:
 
 def exited(job: Job) -> Verdict | None:
     """Ranks ended with a status of their own, and no traceback says why."""
-    culprits = [r for r in job.ranks if (r.status or 0) > 0 and not (r.secondary_error or r.was_told_to_end)]
-    unranked = [r for r in job.reports(Meaning.EXIT) if r.worker.rank is None and (r.status or 0) > 0]
-    alone = [other for other in job.others if (other.status or 0) > 0 and not (job.ranks or job.launcher_failed)]
-    has_secondary_errors = any(
-        rank.secondary_error and rank.secondary_error.meaning is not Meaning.SIGNALLED for rank in job.everyone
-    )
-    if any(other.secondary_error and other.secondary_error.trace for other in job.others):
+    if any(error.trace for error in secondary_errors(job.others)):
         return None  # Those tracebacks without a rank are theirs.
-    if culprits or alone:
-        findings = exit_findings(culprits or alone)
-    elif unranked and not has_secondary_errors and not job.has_rank_files:
+    culprits = [r for r in job.ranks if r.has_a_failing_status and not (r.secondary_error or r.was_told_to_end)]
+    unranked = [r for r in job.reports(Meaning.EXIT) if r.worker.rank is None and (r.status or 0) > 0]
+    writers = culprits or _programs_that_exited(job)
+    if writers:
+        findings = exit_findings(writers)
+    elif unranked and not (job.has_rank_files or any(rank.is_a_victim for rank in job.everyone)):
         findings = [finding(Reason.EXITED, proof=[unranked[0].proof], status=unranked[0].status)]
     else:
         return None
-    error = next((rank.last_error for rank in (*culprits, *alone) if rank.last_error), None)
-    error = error or _error_before(job, next((rank.exit for rank in culprits), next(iter(unranked), None)))
+    report = culprits[0].exit if culprits else next(iter(unranked), None)
+    return _verdict_on_exits(job, findings, culprits, _explanation(job, writers, report))
+
+
+def _programs_that_exited(job: Job) -> list[Rank]:
+    """Those without ranks or a launcher."""
+    return [] if job.ranks or job.launcher_failed else [own for own in job.others if own.has_a_failing_status]
+
+
+def _explanation(job: Job, writers: list[Rank], report: Report | None) -> Error | None:
+    own = next((writer.last_error for writer in writers if writer.last_error), None)
+    return own or (_error_before(job, report) if report else None)
+
+
+def _verdict_on_exits(job: Job, findings: list[Finding], culprits: list[Rank], error: Error | None) -> Verdict:
     cause, hint = (error.cause, error.hint) if error else (None, None)
     if error:
         findings[0].proof.append(error.proof)
+
+    failed = set(culprits)
 
     def is_alike(rank: Rank) -> bool:
         if rank.last_error and error:
             return masked(rank.last_error.text) == masked(error.text)
         return rank in failed and not rank.last_error and rank.status == culprits[0].status
 
-    failed = set(culprits)
     alike = list(filter(is_alike, job.ranks))
     if failed.issubset(alike) and are_all(job, len(alike)):
         found = finding(Reason.EXITED_ALIKE, alike, findings[0].proof, status=culprits[0].status if culprits else 1)
@@ -193,18 +230,67 @@ def exited(job: Job) -> Verdict | None:
     return Verdict("error", findings, culprits, error, cause, hint)
 
 
-def _error_before(job: Job, exit: Report | None) -> Error | None:
+def _error_before(job: Job, exit: Report) -> Error | None:
     """The error without a rank that stands shortly before the launcher's report."""
-    errors = [
-        error.last
-        for writer in (job.others if exit and exit.worker.rank is not None else job.everyone)
-        for error in writer.errors
-        if exit
-        and not error.last.is_secondary
-        and error.last.record.file == exit.record.file
-        and 0 < exit.record.line - error.last.record.line < _NEAR
-    ]
+    writers = job.everyone if exit.worker.rank is None else job.others
+    writers = [writer for writer in writers if not writer.state.told_to_end]
+    own = [error.last for writer in writers for error in writer.errors if not error.last.is_secondary]
+    errors = [error for error in own if stands_above(error.record, exit.record, within=_LINES_TO_A_REPORT)]
     return max(errors, key=lambda error: (error.sign is not None, error.record.line), default=None)
+
+
+def vanished(job: Job, gone: list[Rank], *, is_sure: bool = True) -> Verdict:
+    """These left no end. One that its launcher ended with SIGTERM looks the same as one that was killed.
+
+    So a rank is blamed only if it is the one such rank, and the others show that they outlived it.
+    """
+    is_the_one = is_sure and len(gone) == 1 and len(job.ranks) > 1
+    if is_the_one or all(rank.state.predates_the_monitor or not rank.state.start for rank in gone):
+        reason = Reason.SILENT if gone[0].state.start else Reason.NEVER_WROTE
+        return Verdict("vanished", [finding(reason, gone)], [rank for rank in gone if rank.number is not None])
+    return Verdict("vanished", [finding(Reason.SIGNAL_UNKNOWN, gone)])
+
+
+def look_for_a_memory_kill(job: Job, verdict: Verdict) -> None:
+    """It is proved if a process on the node saw the cgroup's count of kills rise past the dead one's last."""
+    first = verdict.findings[0]
+    was_killed = first.reason in (Reason.SILENT, Reason.SIGNAL_UNKNOWN) or first.details.get("status") == KILLED
+    if not (was_killed or verdict.hint is Hint.WORKER_KILLED) or verdict.cause is Cause.HOST_MEMORY:
+        return
+    readings = _kills_by_node(job)
+    for rank in verdict.culprits or silent(job):
+        if not (reading := readings.get(rank.state.origin.node)):
+            continue
+        beat = rank.state.beat
+        # A rank outlives its worker, and so may have seen the kill itself.
+        if reading.number > max(_kills_in(rank.state.start), beat.kills if beat and was_killed else 0):
+            verdict.cause, verdict.hint = Cause.HOST_MEMORY, None
+            verdict.findings.append(finding(Reason.MEMORY_KILL, proof=[reading.proof], bytes=beat and beat.memory))
+            return
+
+
+def _kills_by_node(job: Job) -> dict[str | None, _Kills]:
+    """The highest count that a process on each node saw."""
+    highest: dict[str | None, _Kills] = {}
+    for witness in job.everyone:
+        node, reading = witness.state.origin.node, _kills_seen_by(witness.state)
+        if reading and (node not in highest or reading.number > highest[node].number):
+            highest[node] = reading
+    return highest
+
+
+def _kills_seen_by(state: RankState) -> _Kills | None:
+    """Its last count, if that is more than at its start."""
+    readings = []
+    if state.end:
+        readings.append(_Kills(_kills_in(state.end.record), proof_of(state.end.record)))
+    if state.beat:
+        readings.append(_Kills(state.beat.kills, state.beat.proof))
+    return max((reading for reading in readings if reading.number > _kills_in(state.start)), default=None)
+
+
+def _kills_in(note: Record | None) -> int:
+    return count if note and type(count := note.field("oom_kills")) is int else 0
 
 
 def left_the_others(job: Job) -> Verdict | None:
@@ -214,18 +300,19 @@ def left_the_others(job: Job) -> Verdict | None:
     if not (hit or job.launcher_failed):
         return None
     if missed := [rank for rank in job.ranks if rank.state.missed and not (rank.secondary_error or rank.state.end)]:
-        return Verdict(
-            "vanished",
-            [finding(Reason.MISSED, missed, [r.state.missed.proof for r in missed if r.state.missed])],
-            missed,
-        )
-    if (gone := silent(job)) and len(gone) < len(job.ranks):
-        return Verdict("vanished", [finding(Reason.SILENT if gone[0].state.start else Reason.NEVER_WROTE, gone)], gone)
+        proof = [rank.state.missed.proof for rank in missed if rank.state.missed]
+        return Verdict("vanished", [finding(Reason.MISSED, missed, proof)], missed)
     rest = [rank for rank in job.ranks if not (rank.secondary_error or rank.collective or rank.was_raising)]
     left = [rank for rank in rest if rank.state.end and not rank.got_sigterm]
+    if (gone := silent(job)) and len(gone) < len(job.ranks):
+        return vanished(job, gone, is_sure=not left)
     if left and len(left) < len(job.ranks):
         return Verdict("error", [finding(Reason.EXITED_EARLY, left)], left, cause=Cause.PROGRAM)
-    lost = any(rank.lost_a_peer for rank in job.ranks)
-    if lost and job.has_rank_files and 0 < len(rest) <= len(job.ranks) / 2:
-        return Verdict("vanished", [finding(Reason.LEFT_THE_GROUP, rest)], rest)
+    return left_the_group(job, rest) if job.has_rank_files else None
+
+
+def left_the_group(job: Job, suspects: list[Rank]) -> Verdict | None:
+    """They are to blame if they are few, and the others lost a connection."""
+    if any(rank.lost_a_peer for rank in job.ranks) and 0 < len(suspects) <= len(job.ranks) / 2:
+        return Verdict("vanished", [finding(Reason.LEFT_THE_GROUP, suspects)], suspects)
     return None

@@ -5,14 +5,17 @@ import functools
 import re
 from dataclasses import dataclass, replace
 
-from rankfilter.read.launches.process import Launch
+from rankfilter.frames import Collective, Frame, collective_in, frames_in, is_reporting
+from rankfilter.read.evidence.errors import exception_of
+from rankfilter.read.evidence.from_beats import beats_of_children
+from rankfilter.read.evidence.kinds import Beat, Certainty, Error, Proof, Report, proof_of
+from rankfilter.read.evidence.state import RankState, Repeated, comes_after
+from rankfilter.read.launches.launch import Launch
+from rankfilter.read.progress import step_in_fields, step_of
 from rankfilter.read.record import Record
-from rankfilter.read.why.evidence import Certainty, Error, Proof, Report, proof_of
-from rankfilter.read.why.frames import Collective, Frame, collective_in, frames_in, is_reporting
-from rankfilter.read.why.progress import step_in_fields, step_of
-from rankfilter.read.why.sign import Meaning
-from rankfilter.read.why.state import RankState, Repeated
+from rankfilter.read.why.nodes import Node
 from rankfilter.read.why.timeline import POLITE_ENDS, Timeline
+from rankfilter.signs.sign import Meaning
 
 
 @dataclass(eq=False)
@@ -33,8 +36,15 @@ class Rank:
     @property
     def status(self) -> int | None:
         """By its own end note, or else as its launcher saw it."""
-        own = not self.state.is_ray_worker and self.state.end and self.state.end.status
-        return own if own else self.exit.status if self.exit else None
+        end = self.state.end
+        if end and end.status and not self.state.is_ray_worker:
+            return end.status
+        return self.exit.status if self.exit else None
+
+    @property
+    def has_ended_well(self) -> bool:
+        """It noted its end, and neither that note nor its launcher tells of a failure."""
+        return self.state.end is not None and not (self.state.end.error or self.status)
 
     @property
     def crash(self) -> str | None:
@@ -51,15 +61,29 @@ class Rank:
         return self.was_told_to_end and not (self.state.end or self.state.is_alive)
 
     @property
+    def secondary_meaning(self) -> Meaning | None:
+        return self.secondary_error.meaning if self.secondary_error else None
+
+    @property
     def timed_out(self) -> bool:
-        return self.secondary_error is not None and self.secondary_error.meaning is Meaning.TIMED_OUT
+        return self.secondary_meaning is Meaning.TIMED_OUT
 
     @property
     def lost_a_peer(self) -> bool:
-        return self.secondary_error is not None and self.secondary_error.meaning is Meaning.LOST_PEER
+        return self.secondary_meaning is Meaning.LOST_PEER
+
+    @property
+    def is_a_victim(self) -> bool:
+        return self.timed_out or self.lost_a_peer
+
+    @property
+    def has_a_failing_status(self) -> bool:
+        """One that it chose itself, and not a signal's."""
+        return (self.status or 0) > 0
 
     @property
     def got_sigterm(self) -> bool:
+        """As the stack shows that releases up to 0.2 wrote at that signal."""
         return bool(self.state.stack and self.state.stack.text and not (self.crash or self.state.is_ray_worker))
 
     @property
@@ -72,16 +96,23 @@ class Rank:
     @functools.cached_property
     def raised(self) -> Error | None:
         """Its own exception, which is not a secondary one. Of several, the surest and then the first."""
-        own = [e.first for e in self.errors if not e.first.is_secondary and e.first.certainty > Certainty.LOGGED]
+        own = [error.first for error in self.own_errors if error.first.certainty > Certainty.LOGGED]
         return max(own, key=lambda error: error.certainty, default=None)
+
+    @property
+    def own_errors(self) -> list[Repeated]:
+        """Once a collective has timed out, its result is garbage. So an unknown error after that follows from it."""
+        timeouts = [error.first.record for error in self.errors if error.first.meaning is Meaning.TIMED_OUT]
+        own = [error for error in self.errors if not error.first.is_secondary]
+        if self.number is None:  # Several ranks write these lines.
+            return own
+        return [e for e in own if e.first.sign or not any(comes_after(e.first.record, line) for line in timeouts)]
 
     @functools.cached_property
     def secondary_error(self) -> Error | None:
         """A timeout tells more than the lost connection that follows it."""
-        secondary_errors = [error.first for error in self.errors if error.first.is_secondary]
-        return max(
-            secondary_errors, key=lambda error: (error.meaning is Meaning.TIMED_OUT, bool(error.trace)), default=None
-        )
+        errors = [error.first for error in self.errors if error.first.is_secondary]
+        return max(errors, key=lambda error: (error.meaning is Meaning.TIMED_OUT, bool(error.trace)), default=None)
 
     @functools.cached_property
     def last_error(self) -> Error | None:
@@ -93,16 +124,35 @@ class Rank:
     def frames(self) -> list[Frame]:
         """Where it was at the end, outermost first."""
         error = self.raised or self.secondary_error
-        traced = frames_in(error.trace.rpartition("Traceback (most")[2]) if error else []
-        return traced or (self.state.stack.frames if self.state.stack else []) or self.answered_frames
+        if error and (frames := frames_in(error.trace.rpartition("Traceback (most")[2])):
+            return frames
+        if self.state.stack and (frames := self.state.stack.frames):
+            return frames
+        return self.saved_frames
 
     @property
-    def answered_frames(self) -> list[Frame]:
-        """Where `rankfilter stacks` found it, unless it has made progress or ended since."""
-        answer, state = self.state.answer, self.state
-        if not answer or state.end or any(line.time > answer.time for line in state.progress):
-            return []
-        return answer.frames
+    def saved_frames(self) -> list[Frame]:
+        """Where its monitor saw it pause, unless it has made progress since."""
+        beat = self.state.beat
+        return beat.frames if beat and beat is self.pause and not beat.is_active else []
+
+    @functools.cached_property
+    def pause(self) -> Beat | None:
+        """The latest word of its monitor. A stall that it reported counts even if its clean-up has moved it since."""
+        beat, stall, progress = self.state.beat, self.state.stall, self.state.progress[-1:]
+        if stall and not any(comes_after(line, stall.record) for line in progress):
+            return beat if beat and beat.state == "stalled" else stall.beat
+        is_over = beat and beat.state != "working" and any(line.time > beat.time for line in progress)
+        return None if is_over or self.has_ended_well else beat
+
+    @property
+    def is_stalled(self) -> bool:
+        return self.pause is not None and self.pause.state == "stalled"
+
+    @functools.cached_property
+    def children(self) -> list[Beat]:
+        """Its child processes that pause at work, such as a DataLoader's worker."""
+        return beats_of_children(self.state.start, self.state.beat) if self.state.start else []
 
     @functools.cached_property
     def collective(self) -> Collective | None:
@@ -128,10 +178,19 @@ class Rank:
         return self.steps[-1][0] if self.steps else None
 
     @property
+    def node(self) -> str | None:
+        """On Kubernetes that is its pod, whose name is the one that kubectl knows."""
+        return self.state.origin.pod_name or self.state.origin.node
+
+    @property
     def host(self) -> str | None:
-        """Its node, unless that is only the name of a pod, a task or a process."""
-        node = self.state.origin.node
+        """Its node, unless that is only the label of a task or a process."""
+        node = self.node
         return None if node is None or re.search(r"[/ ]|^raylet", node) else node
+
+    def ordinary_lines_after(self, record: Record) -> list[Record]:
+        """Among its last few."""
+        return [said.record for said in self.state.said if said.is_ordinary and comes_after(said.record, record)]
 
     @property
     def last_line(self) -> Record | None:
@@ -161,9 +220,14 @@ class Job:
         reports: list[Report],
         size: int | None,
         least_size: int,
+        nodes: list[Node],
     ) -> None:
-        """`others` are the writers of no known rank. `size` is the job's if the logs give it."""
+        """`others` are the writers of no known rank.
+
+        `size` is the job's if the logs give it, and `least_size` is the smallest that fits the ranks which they name.
+        """
         self.launch, self.size, self.least_size = launch, size, least_size
+        self.nodes = nodes  # Only on a console, and only if they have said which ranks they hold.
         self.stop, self._timeline, self._reports = timeline.stop, timeline, reports
         # Only with rank files is silence evidence: on a filtered console, a healthy quiet rank says nothing.
         self.has_rank_files = any(state.start for state in ranks)
@@ -197,21 +261,32 @@ class Job:
     def reports(self, *meanings: Meaning) -> list[Report]:
         return [report for report in self._reports if report.sign.meaning in meanings]
 
+    def works_after(self, record: Record) -> bool:
+        return self._timeline.shows_work_after(record)
+
+    def has_survived(self, error: Error) -> bool:
+        """Whether work followed this error, or one that was raised at the same line at an earlier time."""
+        place = frames_in(error.trace)[-1:]
+        errors = [own.first for writer in self.everyone for own in writer.state.errors.values()]
+        earlier = [own for own in errors if place and frames_in(own.trace)[-1:] == place]
+        return any(self.works_after(own.record) for own in (error, *earlier))
+
     def _rank(self, state: RankState) -> Rank:
         timeline, errors = self._timeline, []
         for error in state.errors.values():
             if not timeline.is_after_the_stop(error.first.record) and (last := timeline.weighed(error.last, state)):
                 errors.append(Repeated(replace(error.first, certainty=last.certainty), last, error.count))
         if state.end and (final := state.end.error) and not timeline.is_after_the_stop(final.record):
-            # The record of the same exception has its traceback, and the time at which it was raised.
-            recorded = [error.last for error in state.errors.values() if _is_record_of(error.last, final)]
-            best = recorded[-1] if recorded else final
-            if best.certainty is Certainty.LOGGED:
-                best = replace(best, certainty=final.certainty)
-            errors = [Repeated(best, best)] if final.certainty is Certainty.FATAL else [*errors, Repeated(best, best)]
+            if final.certainty is Certainty.FATAL:
+                errors.clear()  # The end note says what ended it, so it outlived the rest.
+            recorded = _as_recorded(final, state)
+            errors.append(Repeated(recorded, recorded))
         return Rank(state, errors)
 
 
-def _is_record_of(recorded: Error, final: Error) -> bool:
-    exception = f"{recorded.record.field('exc_type')}: {recorded.record.field('exc_message') or ''}"
-    return exception.strip().removesuffix(":") == final.text.strip().removesuffix(":")
+def _as_recorded(final: Error, state: RankState) -> Error:
+    """The error in an end note. The record of the same exception has its traceback, and the time when it was raised."""
+    text = final.text.strip().removesuffix(":")
+    recorded = [error.last for error in state.errors.values() if exception_of(error.last.record) == text]
+    best = recorded[-1] if recorded else final
+    return replace(best, certainty=final.certainty) if best.certainty is Certainty.LOGGED else best

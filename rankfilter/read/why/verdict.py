@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rankfilter.read.why.evidence import Error, Proof
+from rankfilter.read.evidence.kinds import Error, Proof
 from rankfilter.read.why.job import Rank
-from rankfilter.read.why.sign import Cause, Hint
+from rankfilter.signs.sign import Cause, Hint, Sign
+
+MOST_FINDINGS = 5  # Where each culprit, node or call has a finding of its own.
 
 
 class Reason(enum.Enum):
@@ -22,6 +24,7 @@ class Reason(enum.Enum):
     LOGGED_LAST = enum.auto()
     DRIVER_RAISED = enum.auto()
     NOT_FINITE = enum.auto()
+    SEEN_NOT_FINITE = enum.auto()
     # An end without one.
     REPORTED = enum.auto()
     EXITED = enum.auto()
@@ -30,11 +33,20 @@ class Reason(enum.Enum):
     KILLED = enum.auto()
     CRASHED = enum.auto()
     OUT_OF_MEMORY = enum.auto()
+    MEMORY_KILL = enum.auto()
     SILENT = enum.auto()
+    SIGNAL_UNKNOWN = enum.auto()
     NEVER_WROTE = enum.auto()
     LEFT_THE_GROUP = enum.auto()
     MISSED = enum.auto()
     ACTOR_DIED = enum.auto()
+    # A node's own lines.
+    NODE_LOST = enum.auto()
+    NODE_ABSENT = enum.auto()
+    NODE_STOPPED = enum.auto()
+    LOG_CUT = enum.auto()
+    LOG_MISSING = enum.auto()
+    FIRST_RANKS_ENDED = enum.auto()
     # Secondary errors.
     TIMED_OUT = enum.auto()
     LOST_PEER = enum.auto()
@@ -46,6 +58,8 @@ class Reason(enum.Enum):
     DID_NOT_ARRIVE = enum.auto()
     DID_NOT_TIME_OUT = enum.auto()
     NOT_ENQUEUED = enum.auto()
+    NOT_FINISHED = enum.auto()
+    NOT_STARTED = enum.auto()
     NEVER_ENTERED = enum.auto()
     NEVER_ANSWERED = enum.auto()
     NOBODY_ANSWERED = enum.auto()
@@ -56,6 +70,15 @@ class Reason(enum.Enum):
     ALL_ENTERED = enum.auto()
     ALL_WAITED = enum.auto()
     NOT_HEARD_OF = enum.auto()
+    # The monitor's reports.
+    HUNG = enum.auto()
+    BUSY = enum.auto()
+    NO_BEAT = enum.auto()
+    NO_REPORT = enum.auto()
+    WAITED = enum.auto()
+    ALL_WAIT = enum.auto()
+    COUNTS_LEVEL = enum.auto()
+    NOBODY_MISSING = enum.auto()
     # From outside.
     STOPPED = enum.auto()
     SIGTERM = enum.auto()
@@ -65,6 +88,7 @@ class Reason(enum.Enum):
     NO_END_YET = enum.auto()
     FILES_MISSING = enum.auto()
     RUNNING = enum.auto()
+    STATUS_HIDDEN = enum.auto()
     ALL_ENDED = enum.auto()
     DRIVER_ENDED = enum.auto()
     NO_DRIVER = enum.auto()
@@ -99,6 +123,7 @@ class Verdict:
     error: Error | None = None
     cause: Cause | None = None
     hint: Hint | None = None
+    users_sign: Sign | None = None  # The one that gave the cause.
     failed_nodes: list[str] = field(default_factory=list)  # Those at fault, where no rank on them is known to be.
     victims: list[Rank] = field(default_factory=list)
     silent: list[Rank] = field(default_factory=list)  # No end, no error and no sign of SIGTERM.

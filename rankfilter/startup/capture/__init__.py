@@ -8,13 +8,16 @@ from rankfilter.startup.capture import accelerate, loguru_bridge, progress
 from rankfilter.startup.capture import exceptions as _exceptions
 from rankfilter.startup.capture import prints as _prints
 from rankfilter.startup.capture import warnings as _warnings
-from rankfilter.write import hooks, routing
+from rankfilter.write import destinations, hooks
 
-_DEFAULTS = dict.fromkeys(("libraries", "warnings", "exceptions", "progress_bars", "loguru"), True) | {"prints": False}
+SAVE = "save"
+_DEFAULTS = dict.fromkeys(("libraries", "warnings", "exceptions", "progress_bars", "loguru"), True) | {"prints": SAVE}
+_OTHER_CHOICES = {"loguru": "true, false or a loguru logger", "prints": "true or false, or 'save' for the default"}
 
 _patches = Patches()
 _standing: dict[str, Any] | None = None  # The switches from `capture` or `run`, for a config that names none.
-always_prints = False  # Set by `run --prints`, which beats the program.
+prints_of_run: bool | None = None  # From `run --prints` or `--no-prints`, which beat the program.
+is_under_stdio = False  # Then prints are at least saved.
 
 
 def capture(
@@ -24,7 +27,7 @@ def capture(
     exceptions: bool = True,
     progress_bars: bool = True,
     loguru: object = True,
-    prints: bool = False,
+    prints: bool | str = SAVE,
 ) -> None:
     """Put output that bypasses the root logger under its filter and format. Imports none of the libraries.
 
@@ -36,9 +39,17 @@ def capture(
     :param exceptions: an uncaught exception becomes one CRITICAL record of ``py.exceptions``.
     :param progress_bars: tqdm draws nothing on quiet ranks.
     :param loguru: loguru's console output becomes records. Pass a private instance to have it join the global one.
-    :param prints: lines written to ``sys.stdout`` become INFO records of ``py.stdout``.
+    :param prints: with ``"save"``, what is printed is saved in the rank's file, and a quiet rank shows only its errors.
+        With ``True``, the lines on stdout also become records of ``py.stdout``. ``False`` leaves prints alone.
     """
-    switches = dict(zip(_DEFAULTS, (libraries, warnings, exceptions, progress_bars, loguru, prints), strict=True))
+    switches = {
+        "libraries": libraries,
+        "warnings": warnings,
+        "exceptions": exceptions,
+        "progress_bars": progress_bars,
+        "loguru": loguru,
+        "prints": prints,
+    }
     check_switches(**switches)
     apply(switches, outlasts_configure=True)
 
@@ -46,26 +57,32 @@ def capture(
 def check_switches(**switches: Any) -> None:
     """Raise ValueError unless each is a value that `capture` takes."""
     for name, value in switches.items():
-        if not isinstance(value, bool) and not (name == "loguru" and loguru_bridge.is_logger(value)):
-            choices = "true, false or a loguru logger" if name == "loguru" else "true or false"
+        is_special = (name == "loguru" and loguru_bridge.is_logger(value)) or (name == "prints" and value == SAVE)
+        if not (isinstance(value, bool) or is_special):
+            choices = _OTHER_CHOICES.get(name, "true or false")
             raise ValueError(f"{name}: cannot read {value!r}; use {choices}")
 
 
-def apply(switches: dict[str, Any] | None, outlasts_configure: bool) -> None:
+def apply(switches: dict[str, Any] | None, *, outlasts_configure: bool) -> None:
     """Capture what the switches say, in place of what was captured."""
     global _standing
     _patches.undo()
-    _standing = switches if outlasts_configure else _standing
-    switches = _standing if switches is None else switches
-    if switches is None and not always_prints:
+    if outlasts_configure:
+        _standing = switches
+    elif switches is None:
+        switches = _standing
+    on: dict[str, Any] = dict.fromkeys(_DEFAULTS, False) if switches is None else _DEFAULTS | switches
+    prints = on["prints"] if prints_of_run is None else prints_of_run
+    if prints or is_under_stdio:
+        _prints.start(_patches, as_records=prints is True)
+    if switches is None and prints is not True:
         return
-    on = dict.fromkeys(_DEFAULTS, False) if switches is None else _DEFAULTS | switches
-    if not routing.governing_filter():
+    if not destinations.governing_filter():
         logging.root.filters.insert(0, keeps_all := hooks.HookedFilter())
         _patches.add("a filter on the root logger", lambda: hooks.forget(id(keeps_all)))
         _patches.add("a filter on the root logger", lambda: logging.root.removeFilter(keeps_all))
-    routing.lend_our_format(True, on["libraries"])
-    _patches.add("the format of libraries' consoles", lambda: routing.lend_our_format(False, False))
+    destinations.managed.is_capturing, destinations.managed.libraries = True, on["libraries"]
+    _patches.add("the format of libraries' consoles", _stop_reformatting)
     if on["libraries"]:
         accelerate.start(_patches)
     if on["warnings"]:
@@ -76,13 +93,15 @@ def apply(switches: dict[str, Any] | None, outlasts_configure: bool) -> None:
         progress.start(_patches)
     if on["loguru"]:
         loguru_bridge.start(_patches, on["loguru"])
-    if on["prints"] or always_prints:
-        _prints.start(_patches)
+
+
+def _stop_reformatting() -> None:
+    destinations.managed.is_capturing = destinations.managed.libraries = False
 
 
 def undo() -> None:
-    global always_prints
-    always_prints = False
+    global is_under_stdio, prints_of_run
+    is_under_stdio, prints_of_run = False, None
     apply(None, outlasts_configure=True)
     _exceptions.stop()
     loguru_bridge.private_loggers.clear()

@@ -5,7 +5,7 @@ from typing import Any
 
 from rankfilter.process.imports import after_import
 from rankfilter.process.patches import Patches
-from rankfilter.write import routing
+from rankfilter.write import destinations
 from rankfilter.write.filter.rank_filter import RankFilter
 
 _ITS_FRAMES, _OUR_FRAMES = 2, 2  # Between logging and the caller.
@@ -23,7 +23,7 @@ def start(patches: Patches) -> None:
 
 def _log(log: Any, *args: Any, **kwargs: Any) -> None:
     kwargs["stacklevel"] = kwargs.get("stacklevel", _ITS_FRAMES) + _OUR_FRAMES
-    if not isinstance(routing.governing_filter(), RankFilter):  # Then nothing would keep the other ranks quiet.
+    if not isinstance(destinations.governing_filter(), RankFilter):  # Then nothing would keep the other ranks quiet.
         log(*args, **kwargs)
         return
     token = _is_for_all_ranks.set(not kwargs.get("main_process_only", True) or bool(kwargs.get("in_order")))

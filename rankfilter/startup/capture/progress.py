@@ -1,4 +1,4 @@
-"""No tqdm bars on quiet ranks."""
+"""No tqdm bars on quiet ranks. Their states are saved all the same."""
 
 import sys
 from typing import Any
@@ -6,8 +6,11 @@ from typing import Any
 from rankfilter.process.imports import after_import
 from rankfilter.process.patches import Patches
 from rankfilter.process.streams import is_standard_stream
-from rankfilter.write import kinds, routing
-from rankfilter.write.filter.rank_filter import RankFilter, is_shown
+from rankfilter.schema import STDERR_LOGGER, STDOUT_LOGGER
+from rankfilter.startup.capture import prints
+from rankfilter.startup.capture.audience import rank_filters
+from rankfilter.startup.printed.sorter import Sorter
+from rankfilter.write.filter.rank_filter import is_shown
 
 _FILE_POSITION = 4  # Among tqdm's arguments.
 
@@ -18,10 +21,12 @@ def start(patches: Patches) -> None:
 
 class _Nowhere:
     def __init__(self, stream: Any) -> None:
-        self.isatty = getattr(stream or sys.stderr, "isatty", bool)  # Decides for a bar with disable=None.
+        self.isatty = getattr(stream or sys.stderr, "isatty", lambda: False)  # Decides for a bar with disable=None.
+        self.encoding = "utf-8"  # So that it draws as a shown rank's bar does.
+        self._sorter = Sorter(STDOUT_LOGGER if stream is sys.stdout else STDERR_LOGGER, sees_each_write=True)
 
     def write(self, text: str) -> None:
-        pass
+        prints.save_unshown(self._sorter, text)
 
     def flush(self) -> None:
         pass
@@ -31,16 +36,9 @@ def _make_bar(init: Any, bar: Any, *args: Any, **kwargs: Any) -> None:
     """It draws into nothing. A disabled bar doesn't count, so a loop on `bar.n` would differ between ranks."""
     positional = len(args) > _FILE_POSITION
     file = args[_FILE_POSITION] if positional else kwargs.get("file")
-    if (file is None or is_standard_stream(file)) and is_quiet():
+    if (file is None or is_standard_stream(file)) and not all(map(is_shown, rank_filters())):
         if positional:
             args = (*args[:_FILE_POSITION], _Nowhere(file), *args[_FILE_POSITION + 1 :])
         else:
             kwargs["file"] = _Nowhere(file)
     init(bar, *args, **kwargs)
-
-
-def is_quiet() -> bool:
-    """Whether this process's console shows only its errors."""
-    consoles = filter(kinds.is_console, routing.root_handlers())
-    filters = [routing.governing_filter(), *(rule for handler in consoles for rule in handler.filters)]
-    return any(isinstance(rule, RankFilter) and not is_shown(rule) for rule in filters)

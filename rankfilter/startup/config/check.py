@@ -13,7 +13,7 @@ from typing import Any
 from rankfilter.startup.capture import capture, check_switches
 from rankfilter.write.filter.rule import parse_level
 from rankfilter.write.handlers.file_name import FileName
-from rankfilter.write.handlers.rank_file import RankFileHandler
+from rankfilter.write.handlers.rank_file import RankFileHandler, check_options
 
 SECTIONS = ("filters", "formatters", "handlers", "loggers")
 _TOP_KEYS = ("version", "disable_existing_loggers", "incremental", *SECTIONS, "root", "capture")
@@ -74,9 +74,8 @@ class _Checker:
                         check_entry(entries[name])
         with self._at("root"):
             config["root"] = _mapping(config.get("root"))
-            for alias in ("", "root") if isinstance(config.get("loggers"), dict) else ():
-                if isinstance(config["loggers"].get(alias), dict):  # dictConfig would let an empty `root` undo it.
-                    config["root"] = {**config["loggers"].pop(alias), **config["root"]}
+            if isinstance(config.get("loggers"), dict):
+                _move_aliases_to_root(config)
             self._logger(config["root"])
         with self._at("capture"):
             self._capture()
@@ -89,7 +88,8 @@ class _Checker:
             self.faults.append(f"{'.'.join(map(str, (*path, fault.key)))}: {fault}")
         except Exception as error:  # Our constructors' messages start with the option's name.
             text = str(error)
-            joint = "." if text.partition(": ")[0].replace(".", "").isidentifier() and text[0].islower() else ": "
+            names_an_option = text.partition(": ")[0].replace(".", "").isidentifier() and text[0].islower()
+            joint = "." if names_an_option else ": "
             self.faults.append(f"{'.'.join(map(str, path))}{joint}{text}")
 
     def _top_level(self) -> None:
@@ -110,18 +110,21 @@ class _Checker:
     def _capture(self) -> None:
         """Leaves `capture`'s arguments under that key, or no such key."""
         switches = self._config.pop("capture", False)
-        if switches is not False:
-            if switches not in (True, None) and not isinstance(switches, dict):
-                raise ValueError(f"cannot read {switches!r}; use true, false or switches like {{prints: true}}")
-            self._config["capture"] = self._arguments(switches if isinstance(switches, dict) else {}, capture, ())
-            check_switches(**self._config["capture"])
+        if switches is False:
+            return
+        if switches in (True, None):
+            switches = {}
+        elif not isinstance(switches, dict):
+            raise ValueError(f"cannot read {switches!r}; use true, false or switches like {{prints: true}}")
+        self._config["capture"] = self._arguments(switches, capture, own_keys=())
+        check_switches(**self._config["capture"])
 
     def _filter(self, entry: dict[str, Any]) -> None:
         if "class" in entry:
             fix = f"write `(): {entry['class']}` instead"
             raise _Fault("class", f"dictConfig ignores it here and builds a filter that passes everything; {fix}")
         if "()" in entry:
-            self._try_out(entry, "()", ("()", "."))
+            self._try_out(entry)
         elif not entry or set(entry) - {"name"}:
             raise _Fault("()", "it is missing, so this filter would pass everything; add `(): rankfilter.RankFilter`")
 
@@ -130,7 +133,7 @@ class _Checker:
             options = _options(_resolve(entry, "()"))
             if "format" in entry and options and "fmt" in options and "format" not in options:
                 entry["fmt"] = entry.pop("format")
-            self._try_out(entry, "()", ("()", "."))
+            self._try_out(entry)
             return
         kind = _resolve(entry, "class") if "class" in entry else logging.Formatter
         if dropped := [key for key in entry if key not in _FORMATTER_KEYS and key in (_options(kind) or ())]:
@@ -147,19 +150,21 @@ class _Checker:
         self._references(entry, "filters")
         if entry.get("formatter") is not None:
             self._reference("formatter", entry["formatter"], "formatters")
-        key = "()" if "()" in entry else "class"
-        factory = _resolve(entry, key)
-        if "all_ranks" in entry and "all_ranks" not in (_options(factory) or ["all_ranks"]):
+        factory = _resolve(entry, "()" if "()" in entry else "class")
+        if "all_ranks" in entry and (options := _options(factory)) and "all_ranks" not in options:
             raise _Fault("all_ranks", "it is an attribute, not an option; write `.: {all_ranks: true}`")
         if builds(entry, logging.handlers.QueueHandler):  # dictConfig has options of its own for these.
             return
         arguments = self._arguments(entry, factory, _HANDLER_KEYS)
-        for name, parameter in inspect.signature(factory).parameters.items() if _is_known(factory) else ():
-            if parameter.default == 0 and name != "level" and isinstance(arguments.get(name), str):
-                raise _Fault(name, f"cannot read {arguments[name]!r}; use a number, or true or false")
+        if _is_known(factory):
+            _refuse_text_for_numbers(factory, arguments)
         if builds(entry, RankFileHandler):
             if "filename" in arguments:
-                FileName(arguments["filename"])
+                filename = arguments.pop("filename")
+                FileName(filename)
+                entry["filename"] = filename  # In place of a cfg:// or ext://, so that `log_dir` can move the file.
+            if factory is RankFileHandler:  # A subclass may take other options.
+                check_options(**arguments)
         elif builds(entry, logging.FileHandler) and _is_known(factory):
             folder = os.path.dirname(arguments["filename"])
             if folder and not os.path.isdir(folder):
@@ -176,11 +181,13 @@ class _Checker:
 
     def _references(self, entry: dict[str, Any], section: str) -> None:
         names = entry.get(section)
-        if names is not None:
-            entry[section] = list(names) if isinstance(names, list | tuple) else [names]
-            for name in entry[section]:
-                if section != "filters" or not (callable(name) or hasattr(name, "filter")):
-                    self._reference(section, name, section)
+        if names is None:
+            return
+        entry[section] = list(names) if isinstance(names, list | tuple) else [names]
+        for name in entry[section]:
+            is_a_filter_itself = section == "filters" and (callable(name) or hasattr(name, "filter"))
+            if not is_a_filter_itself:
+                self._reference(section, name, section)
 
     def _reference(self, key: str, name: object, section: str) -> None:
         defined = self._config.get(section)
@@ -189,9 +196,10 @@ class _Checker:
             fix = _suggest(name, defined) if defined else "define it there"
             raise _Fault(key, f"there is no {name!r} under {section}; {fix}")
 
-    def _try_out(self, entry: dict[str, Any], key: str, own_keys: Collection[str]) -> None:
-        factory = _resolve(entry, key)
-        arguments = self._arguments(entry, factory, own_keys)
+    def _try_out(self, entry: dict[str, Any]) -> None:
+        """Check a filter or a formatter that is named by `()`."""
+        factory = _resolve(entry, "()")
+        arguments = self._arguments(entry, factory, own_keys=("()", "."))
         if _is_known(factory) and isinstance(factory, type):
             factory(**arguments)
 
@@ -221,7 +229,7 @@ def _resolve(entry: dict[str, Any], key: str) -> Any:
         import rankfilter
 
         ours = [f"rankfilter.{public}" for public in rankfilter.__all__]
-        near = difflib.get_close_matches(str(name), ours, 1, 0.6 if "rankfilter" in name.lower() else 0.7)
+        near = difflib.get_close_matches(name, ours, n=1, cutoff=0.6 if "rankfilter" in name.lower() else 0.7)
         fix = f"did you mean {near[0]!r}?" if near else "give its full dotted name, and check that it is installed"
         raise _Fault(key, f"cannot import {name!r} ({error.__cause__ or error}); {fix}") from None
     if not callable(factory):
@@ -233,11 +241,26 @@ def _is_known(factory: Any) -> bool:
     return str(getattr(factory, "__module__", "")).partition(".")[0] in _KNOWN_PACKAGES
 
 
+def _move_aliases_to_root(config: dict[str, Any]) -> None:
+    """Among the loggers, root has two other names. dictConfig would let an empty `root` undo those entries."""
+    for alias in ("", "root"):
+        if isinstance(config["loggers"].get(alias), dict):
+            config["root"] = {**config["loggers"].pop(alias), **config["root"]}
+
+
+def _refuse_text_for_numbers(factory: Callable[..., Any], arguments: dict[str, Any]) -> None:
+    for name, parameter in inspect.signature(factory).parameters.items():
+        if parameter.default == 0 and name != "level" and isinstance(arguments.get(name), str):
+            raise _Fault(name, f"cannot read {arguments[name]!r}; use a number, or true or false")
+
+
 def _options(factory: Callable[..., Any]) -> dict[str, bool] | None:
     """Each option's name and whether it is required; None if `factory` may take any."""
-    passes_on = isinstance(factory, type) and _is_known(factory)  # These hand **options to their base class.
+    kinds: tuple[Callable[..., Any], ...] = (factory,)
+    if isinstance(factory, type) and _is_known(factory):  # These hand **options to their base class.
+        kinds = inspect.getmro(factory)
     options: dict[str, bool] = {}
-    for kind in inspect.getmro(factory) if isinstance(factory, type) and passes_on else [factory]:
+    for kind in kinds:
         try:
             parameters = inspect.signature(kind).parameters.values()
         except (TypeError, ValueError):

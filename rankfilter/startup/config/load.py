@@ -1,9 +1,10 @@
 """Reads a config as people really save it, or says what is wrong with the file."""
 
+import itertools
 import json
 import os
 import re
-from collections.abc import Mapping, MutableSequence
+from collections.abc import Iterator, Mapping, MutableSequence
 from typing import Any
 
 import yaml
@@ -36,7 +37,7 @@ def load(source: "str | os.PathLike[str] | Mapping[str, Any]") -> tuple[str, dic
         raise ConfigError(f"source: expected the path of a YAML or JSON file, or a dict, got {source!r}")
     name = "config" if isinstance(source, Mapping) else os.fspath(source)
     try:
-        config = _copy(source if isinstance(source, Mapping) else _read(name), [MAX_VALUES], 0)
+        config = _copy(source if isinstance(source, Mapping) else _read(name), itertools.count(1), depth=0)
     except ConfigError as error:
         raise type(error)(f"{name}: {error}") from None
     if not isinstance(config, dict) or not config:
@@ -58,7 +59,7 @@ def _read(path: str) -> Any:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"line {line} is not valid {error.encoding.upper()}; save the file as UTF-8") from None
-    text = text.lstrip("\ufeff").removesuffix("\x1a")
+    text = text.lstrip("\ufeff").removesuffix("\x1a")  # Windows's `copy` may leave that at the end.
     if match := re.search(r"^[ -]*[^\S \t\r\n]|^[^#\"'\n]*:\xa0", text, re.MULTILINE):
         line = text.count("\n", 0, match.start()) + 1
         raise ConfigError(f"line {line} has a special space, {match[0][-1]!r}; replace it with a plain one")
@@ -88,21 +89,23 @@ def _parse_yaml(text: str) -> Any:
     except ConfigError:
         raise
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        line = text.splitlines()[mark.line : mark.line + 1] if mark else []
-        fix = _FIXES.get(text[mark.index : mark.index + 1]) if mark else None
-        if not fix and line and re.search(r":\s+[^\s\"']*\{\w+(:\w+)?\}", line[0]):
-            fix = "put a value that has {braces} in quotes"
-        where = f"line {mark.line + 1}: " if mark else ""
-        raise ConfigError(f"{where}{fix or f'not valid YAML: {error.problem}'}") from None
-    except (
-        yaml.YAMLError,
-        ValueError,
-        TypeError,
-        LookupError,
-        AttributeError,
-    ) as error:  # As from `!!int x`.
+        raise ConfigError(_explained(error, text)) from None
+    except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:  # As from `!!int x`.
         raise ConfigError(f"not valid YAML: {str(error).splitlines()[0]}") from None
+
+
+def _explained(error: yaml.MarkedYAMLError, text: str) -> str:
+    """The line at which YAML gave up, and the fix if the mistake is a common one."""
+    problem = f"not valid YAML: {error.problem}"
+    mark = error.problem_mark or error.context_mark
+    if mark is None:
+        return problem
+    character, lines = text[mark.index : mark.index + 1], text.splitlines()
+    if character in _FIXES:
+        problem = _FIXES[character]
+    elif mark.line < len(lines) and re.search(r":\s+[^\s\"']*\{\w+(:\w+)?\}", lines[mark.line]):
+        problem = "put a value that has {braces} in quotes"
+    return f"line {mark.line + 1}: {problem}"
 
 
 class _Loader(yaml.SafeLoader):
@@ -132,8 +135,10 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def _refuse_duplicates(self, node: Any) -> None:
+        if not isinstance(node, yaml.MappingNode):
+            return
         seen: dict[str, int] = {}
-        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+        for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
                 line = key.start_mark.line + 1
                 if key.value in seen:
@@ -148,13 +153,12 @@ class _Loader(yaml.SafeLoader):
         return tag
 
 
-def _copy(value: Any, allowance: list[int], depth: int) -> Any:
-    """Copies containers only: a dict may also hold streams, queues and classes."""
-    allowance[0] -= 1
-    if allowance[0] < 0 or depth > MAX_DEPTH:
+def _copy(value: Any, counter: Iterator[int], depth: int) -> Any:
+    """Copies containers only: a dict may also hold streams, queues and classes. `counter` counts the values."""
+    if next(counter) > MAX_VALUES or depth > MAX_DEPTH:
         raise ConfigError(_TOO_LARGE)
     if isinstance(value, Mapping):
-        return {key: _copy(value[key], allowance, depth + 1) for key in value}
+        return {key: _copy(value[key], counter, depth + 1) for key in value}
     if isinstance(value, MutableSequence):
-        return [_copy(item, allowance, depth + 1) for item in value]
+        return [_copy(item, counter, depth + 1) for item in value]
     return value

@@ -48,19 +48,16 @@ def in_effect(config: dict[str, Any]) -> Iterator[str]:
             yield f"{key}: all ranks would write to this one file; use rankfilter.RankFileHandler with {{rank}}"
         if isinstance(entry.get("level"), int) and entry["level"] > logging.ERROR:
             yield f"{key}.level: it hides errors; use ERROR or a lower level"
-        queued = set(_names(entry, "handlers")) & set(files)
-        if queued and not (isinstance(entry.get("."), dict) and entry["."].get("all_ranks")):
-            yield f"{key}: the filter stops records before this queue to a rank's file; add `.: {{all_ranks: true}}`"
+        if entry.get("handlers") and isinstance(entry.get("."), dict) and entry["."].get("all_ranks"):
+            yield f"{key}: a rank's file behind a queue gets every record as it is; remove `all_ranks` from the queue"
         if not any(name in [*_names(user, "handlers"), user.get("target")] for _, user in _places(config)):
             yield f"{key}: no logger uses it; add it to root's handlers"
 
 
 def console_filters(config: dict[str, Any]) -> list[RankFilter]:
     """The RankFilters between root and its console: the newest on root, and those on root's consoles."""
-    filters, consoles = (
-        _built(config, "filters", RankFilter),
-        _built(config, "handlers", logging.StreamHandler),
-    )
+    filters = _built(config, "filters", RankFilter)
+    consoles = _built(config, "handlers", logging.StreamHandler)
     names = [name for name in _names(config["root"], "filters") if name in filters][-1:]
     for handler in _names(config["root"], "handlers"):
         if handler in consoles and not builds(consoles[handler], logging.FileHandler):
@@ -92,11 +89,13 @@ def _entries(config: dict[str, Any], section: str) -> Entries:
 def _places(config: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each handler and logger, with its key."""
     for section in ("handlers", "loggers"):
-        yield from ((f"{section}.{name}", entry) for name, entry in _entries(config, section).items())
+        for name, entry in _entries(config, section).items():
+            yield f"{section}.{name}", entry
     if isinstance(config.get("root"), dict):
         yield "root", config["root"]
 
 
 def _names(entry: dict[str, Any], option: str) -> list[str]:
     value = entry.get(option)
-    return [name for name in (value if isinstance(value, list) else [value]) if isinstance(name, str)]
+    values = value if isinstance(value, list) else [value]
+    return [name for name in values if isinstance(name, str)]

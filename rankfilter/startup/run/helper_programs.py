@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from rankfilter.identity import programs
 from rankfilter.identity.current import whoami
-from rankfilter.process import family
+from rankfilter.process import lineage, marks
 
 # Where stdout and stderr lead in the nearest Python process above, or HELPER.
 STREAMS = "RANKFILTER_STREAMS"
@@ -19,32 +19,30 @@ _WRAPPERS = ("timeout", "time", "xargs")  # These stay between a shell and the p
 def is_helper() -> bool:
     """Also tells later children. A launcher reads its workers' output too, but gives each a rank of its own."""
     above, me = os.environ.get(STREAMS), whoami()
-    outputs = _outputs()
     if programs.is_multiprocessing_child():
         return above == HELPER
-    moved = [output for output in outputs if above and f"{output.st_dev}:{output.st_ino}" not in above.split(",")]
+    moved = [fd for fd, name in _outputs().items() if name not in above.split(",")] if above else []
     if me.rank is None:  # One that writes to a file may be a whole job, which a sweep has started.
-        helper = any(not stat.S_ISREG(output.st_mode) for output in moved)
+        helper = any(not stat.S_ISREG(os.fstat(fd).st_mode) for fd in moved)
     else:
-        helper = bool(moved) and family.is_child(me)
+        helper = bool(moved) and lineage.is_child(me)
     helper = helper or _in_command_substitution()
     if helper:
         os.environ[STREAMS] = HELPER
+    elif programs.is_launcher():  # Accelerate reads the stderr of a single process, which has no rank.
+        os.environ[STREAMS] = ""
     else:
         note_own_outputs()
     return helper
 
 
 def note_own_outputs() -> None:
-    os.environ[STREAMS] = ",".join(f"{output.st_dev}:{output.st_ino}" for output in _outputs())
+    os.environ[STREAMS] = ",".join(_outputs().values())
 
 
-def _outputs() -> list[os.stat_result]:
-    outputs = []
-    for fd in (1, 2):
-        with suppress(OSError):
-            outputs.append(os.fstat(fd))
-    return outputs
+def _outputs() -> dict[int, str]:
+    """Where stdout and stderr lead, unless they are closed."""
+    return {fd: name for fd in (1, 2) if (name := marks.name_of(fd))}
 
 
 def _in_command_substitution() -> bool:
@@ -60,7 +58,9 @@ def _in_command_substitution() -> bool:
 
 
 def _reads(process: str, pipe: str) -> bool:
-    for fd in os.listdir(f"{process}/fd") if pipe.startswith("pipe:") else ():
+    if not pipe.startswith("pipe:"):
+        return False
+    for fd in os.listdir(f"{process}/fd"):
         link = f"{process}/fd/{fd}"
         with suppress(OSError):  # The link's own mode says which end of the pipe it is.
             if os.readlink(link) == pipe and os.lstat(link).st_mode & stat.S_IRUSR:

@@ -7,11 +7,13 @@ from contextlib import suppress
 from typing import Any
 
 from rankfilter.process import lifetime
-from rankfilter.schema import CLASH_PREFIX
+from rankfilter.schema import CLASH_PREFIX, MESSAGE_WITHHELD
+from rankfilter.signs.secrets import look_at_the_environment, scrub
 from rankfilter.write.format.clock import timestamp
 from rankfilter.write.format.message import PLAIN_TYPES, StandIn, message_of, render, structlog_event
 from rankfilter.write.format.values import unique_name
-from rankfilter.write.stamps import stamp_of
+from rankfilter.write.own_code import is_known
+from rankfilter.write.stamps import is_own, stamp_of
 
 Entry = tuple[float, int, str, Any, Any]  # Time, level, logger, message and arguments.
 
@@ -38,23 +40,27 @@ class Backlog:
 
     def add(self, record: logging.LogRecord) -> None:
         """Remember a record once, though a filter that is on two handlers sees it twice."""
-        if (mark := (stamp_of(record)["seq"], record.created)) != self._last_record:
+        stamp = stamp_of(record)  # A listener hears other processes too.
+        if is_own(stamp["origin"]) and (mark := (stamp["seq"], record.created)) != self._last_record:
             self._last_record = mark
             msg, args = record.msg, record.args
+            if type(msg) is str and not msg and type(getattr(record, "withheld", None)) is list:
+                msg = MESSAGE_WITHHELD
             if type(msg) is not str:
                 msg = structlog_event(record).get("event", msg)
-            if type(record).getMessage is not logging.LogRecord.getMessage:  # It may mask.
+            if not is_known(record.getMessage):  # It may mask.
                 msg, args = message_of(record), ()
-            self.entries.append(entry(record.created, record.levelno, record.name, msg, args))
+            self.entries.append(_entry(record.created, record.levelno, record.name, msg, args))
 
     def attach_to(self, record: logging.LogRecord) -> None:
         """Move what is remembered into the record's `backlog` field."""
         entries = Entries()
+        look_at_the_environment()
         with suppress(IndexError):  # Another thread's error may be taking them too.
             for _ in range(len(self.entries)):
                 created, level, name, msg, args = self.entries.popleft()
                 head = {"timestamp": timestamp(created), "level": logging.getLevelName(level), "logger": name}
-                entries.append({**head, "message": render(msg, args)})
+                entries.append({**head, "message": scrub(render(msg, args))})
         if entries:
             fields = record.__dict__
             if "backlog" in fields and not isinstance(fields["backlog"], Entries):
@@ -62,7 +68,7 @@ class Backlog:
             fields["backlog"] = entries
 
 
-def entry(created: float, level: int, logger: str, msg: Any, args: Any) -> Entry:
+def _entry(created: float, level: int, logger: str, msg: Any, args: Any) -> Entry:
     """A logging call, with the name of its type in place of each object. None of their code runs."""
     if type(msg) is str and type(args) is tuple:
         for arg in args:
@@ -70,7 +76,8 @@ def entry(created: float, level: int, logger: str, msg: Any, args: Any) -> Entry
                 break
         else:
             return created, level, logger, msg, args
-    args = args if type(args) is tuple else () if args is None else (args,)
+    if type(args) is not tuple:
+        args = () if args is None else (args,)
     if type(msg) is not str:
         return created, level, logger, _plain(msg), ()
     if len(args) == 1 and type(args[0]) is dict and "%(" in msg:

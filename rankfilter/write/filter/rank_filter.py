@@ -4,6 +4,7 @@ import logging
 from collections.abc import Collection, Mapping
 
 from rankfilter.process.dynamo import keep_out_of
+from rankfilter.signs import secrets
 from rankfilter.write.filter.backlog import Backlog
 from rankfilter.write.filter.rule import parse_rule
 from rankfilter.write.hooks import HookedFilter
@@ -24,6 +25,7 @@ class RankFilter(HookedFilter):
     :param roles: other ranks for some roles, counted within the role.
     :param loggers: another `quiet_level` for some loggers and their children.
     :param backlog: how many dropped records a quiet rank's next error carries in its field ``backlog``.
+    :param mask: regular expressions. What they match is scrubbed from all that rankfilter writes in this process.
     """
 
     def __init__(
@@ -35,12 +37,14 @@ class RankFilter(HookedFilter):
         roles: Mapping[str, Ranks] | None = None,
         loggers: Mapping[str, int | str] | None = None,
         backlog: int = 0,
+        mask: str | Collection[str] | None = None,
     ) -> None:
         super().__init__()
         if type(backlog) is not int or not 0 <= backlog <= 1_000_000:
             raise ValueError(f"backlog: expected a number of records from 0 to 1000000, got {backlog!r}")
         self._rule = parse_rule(ranks, per, roles, quiet_level, loggers)
         self._backlog = Backlog(backlog) if backlog else None
+        secrets.add_patterns(self, secrets.parse_patterns(mask))
 
     @keep_out_of
     def filter(self, record: logging.LogRecord) -> bool:
@@ -50,16 +54,18 @@ class RankFilter(HookedFilter):
             if level >= logging.ERROR and self._backlog and is_own(origin) and not is_shown(self):
                 self._backlog.attach_to(record)
             return True
-        if self._backlog and self not in logging.root.filters:  # There, the pipeline waits for the program's masks.
+        if self._backlog and self not in logging.root.filters:  # There, the gate waits for the program's masks.
             self._remember(record)
         return False
 
     def _least_level(self, logger: str) -> int:
-        origin, has_own_rule = own_origin(), type(self).filter is not RankFilter.filter
-        return 0 if has_own_rule else self._rule.least_level(origin["stamps"]["role"], origin["positions"], logger)
+        if type(self).filter is not RankFilter.filter:  # A subclass may keep any record.
+            return logging.NOTSET
+        origin = own_origin()
+        return self._rule.least_level(origin["stamps"]["role"], origin["positions"], logger)
 
     def _remember(self, record: logging.LogRecord) -> None:
-        if self._backlog and is_own(stamp_of(record)["origin"]):  # A listener hears many ranks.
+        if self._backlog:
             self._backlog.add(record)
 
 

@@ -16,13 +16,14 @@ class Rule:
     roles: dict[str, RankSet]
     quiet_level: int
     loggers: dict[str, int]
-    _last: tuple[object, bool] = (None, True)
+    _last: tuple[object, bool] = (None, True)  # The positions that were last judged, and whether they are shown.
 
     def least_level(self, role: str, positions: Mapping[str, Position], logger: str) -> int:
         """The decision: the level from which a process's records of `logger` are kept."""
         judged, shown = self._last
         if positions is not judged:  # A process keeps one such object for as long as its identity stays.
-            self._last = (positions, shown := self.shows(role, positions))
+            shown = self.shows(role, positions)
+            self._last = (positions, shown)
         if shown:
             return logging.NOTSET
         while self.loggers and logger:  # The nearest ancestor that is named.
@@ -60,7 +61,8 @@ def parse_level(option: str, value: Any) -> int:
     if isinstance(value, str):
         text = value.strip()
         level = int(text) if text.isascii() and text.isdigit() else logging.getLevelName(text)
-        level = level if isinstance(level, int) else logging.getLevelName(text.upper())
+        if not isinstance(level, int):
+            level = logging.getLevelName(text.upper())
     if isinstance(level, int) and not isinstance(level, bool) and level >= 0:
         return level
     raise ValueError(f"{option}: cannot read {value!r}; use DEBUG, INFO, WARNING, ERROR, CRITICAL or a number")

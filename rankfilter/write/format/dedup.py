@@ -5,6 +5,8 @@ than once, but never folds two lines that it should have kept.
 """
 
 import functools
+import itertools
+from collections.abc import Iterator
 from hashlib import blake2b
 
 from rankfilter.process import lifetime
@@ -12,8 +14,8 @@ from rankfilter.write.stamps import Stamp, is_own
 
 GENERATION = 10_000  # Texts. A text is still counted if it came up in this generation or the last.
 
-_recent: dict[str, int] = {}
-_older: dict[str, int] = {}
+_recent: dict[str, Iterator[int]] = {}
+_older: dict[str, Iterator[int]] = {}
 _has_forgotten = False
 # A Bloom filter of every text so far, two bits each. It tells a new text from one that was forgotten.
 _CELLS = (1 << 21) - 1
@@ -25,13 +27,18 @@ def dedup_key(stamp: Stamp, logger: object, level: object, message: str, excepti
     """The record's key. It is worked out once, so every handler writes the same."""
     if "key" in stamp:
         return stamp["key"]
+    # An exception's text may be long and seldom comes again, so it goes past the cache.
     hasher = _hasher(logger, level, None).copy() if exception is None else _hasher.__wrapped__(logger, level, exception)
     hasher.update(message.encode() if message.isascii() else message.encode("utf-8", "surrogatepass"))
     digest, origin = hasher.hexdigest(), stamp["origin"]
     # A child shares its rank with its parent and its siblings, who each count on their own.
     count = None if origin["child"] else occurrence(digest if is_own(origin) else origin["token"] + digest)
-    # Without a count, the key is one that no other record anywhere has.
-    ending = "-1" if count == 1 else f"-{count}" if count else f"-{origin['token']}.{stamp['seq']}"
+    if count == 1:  # Most records are the first of their kind, and formatting a number takes time.
+        ending = "-1"
+    elif count:
+        ending = f"-{count}"
+    else:  # Then the key is one that no other record anywhere has.
+        ending = f"-{origin['token']}.{stamp['seq']}"
     key = stamp["key"] = digest + ending
     return key
 
@@ -47,23 +54,16 @@ def occurrence(digest: str) -> int | None:
     number = hash(digest)
     if len(_recent) > GENERATION:
         _has_forgotten, _older, _recent = _has_forgotten or _older != {}, _recent, {}
-    # From here on nothing is called, so no other thread and no signal handler can cut in. That spares a lock.
-    if digest in _recent:
-        count = _recent[digest] + 1
-    else:
+    # `setdefault` and `next` are each one step, in which no thread or signal handler can cut in. That spares a lock.
+    counter = _recent.get(digest) or _older.get(digest)
+    if counter is None:
         cell = number & _CELLS
         before = _seen[cell]
         _seen[cell] = after = before | _BIT_PAIRS[number >> 58]
-        if after != before:
-            count = 1
-        elif digest in _older:
-            count = _older[digest] + 1
-        elif _has_forgotten:
+        if after == before and _has_forgotten:
             return None
-        else:
-            count = 1
-    _recent[digest] = count
-    return count
+        counter = itertools.count(1)
+    return next(_recent.setdefault(digest, counter))
 
 
 def _after_fork() -> None:

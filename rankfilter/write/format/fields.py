@@ -6,6 +6,7 @@ from collections.abc import Container
 from typing import Any
 
 from rankfilter.schema import CLASH_PREFIX
+from rankfilter.signs.secrets import look_at_the_environment, scrub
 from rankfilter.write.format.clock import timestamp
 from rankfilter.write.format.dedup import dedup_key
 from rankfilter.write.format.message import (
@@ -21,30 +22,31 @@ from rankfilter.write.stamps import RECORD_ATTRIBUTES, STAMP, Stamp, flat_values
 
 Fields = dict[Any, Any]
 
-HIDDEN = "***"  # In place of what the program has masked, where we don't have its own text for that.
 NOT_FIELDS = RECORD_ATTRIBUTES | {STAMP, "all_ranks"}
 
-_TRACEBACK = r"\n(?=(?:  \+ Exception Group )?Traceback \(most recent call last\):\n)"
-_STANDARD_ATTRIBUTES = len(vars(logging.LogRecord("", 0, "", 0, "", None, None)))  # These stand first.
+_BEFORE_A_TRACEBACK = r"\n(?=(?:  \+ Exception Group )?Traceback \(most recent call last\):\n)"
+_STANDARD_COUNT = len(vars(logging.LogRecord("", 0, "", 0, "", None, None)))  # Those attributes stand first.
 
 
 def fields_of(
-    record: logging.LogRecord, stamp: Stamp, formatter: logging.Formatter, said: Fields
+    record: logging.LogRecord, stamp: Stamp, formatter: logging.Formatter, dict_message: Fields
 ) -> tuple[Fields, Fields, Fields]:
     """The record's 13 stamps, the user's fields and those of its exception. Never raises.
 
-    `said` is the record's `message_fields`, from which this takes the message.
+    `dict_message` is the record's `message_fields`, from which this takes the message.
     """
+    look_at_the_environment()
     summary = None
     exception: Fields = {}
-    if said:
-        compared = repr(jsonable(said))  # Its items are the fields, so they count for the key.
-        message = text_of(said.pop("message", ""))
+    if is_a_dict := bool(dict_message):
+        compared = repr(jsonable(dict_message))  # Its items are the fields, so they count for the key.
+        message = text_of(dict_message.pop("message", ""))
     else:
         compared = message = message_of(record)
-    if said or record.exc_info or record.exc_text or "exception" in stamp:
+    if is_a_dict or record.exc_info or record.exc_text or "exception" in stamp:
         message, exception = _exception_fields(record, stamp, message, formatter)
-        compared = compared if said else message
+        if not dict_message:
+            compared = message
         summary = (exception["exc_type"], exception["exc_message"]) if "exc_type" in exception else None
     if record.stack_info:
         exception["stack_info"] = formatter.formatStack(text_of(record.stack_info))
@@ -52,11 +54,13 @@ def fields_of(
     stamps["timestamp"] = timestamp(record.created)
     stamps["level"] = level = record.levelname
     stamps["logger"] = logger = record.name
-    stamps["message"] = record.message = message
+    record.message, stamps["message"] = message, scrub(message)
     stamps["seq"] = stamp["seq"]
     stamps["dedup_key"] = dedup_key(stamp, logger, level, compared, summary)
     fields = user_fields(record)
-    return stamps, _without_flat_values(fields, stamp) if "node" in fields else fields, exception
+    if "node" in fields:
+        fields = _without_flat_values(fields, stamp)
+    return stamps, fields, exception
 
 
 def _without_flat_values(fields: Fields, stamp: Stamp) -> Fields:
@@ -70,15 +74,19 @@ def _without_flat_values(fields: Fields, stamp: Stamp) -> Fields:
 def message_fields(record: logging.LogRecord) -> Fields:
     """The items of a message that is a dict."""
     if event := structlog_event(record):
-        ours = ("event", "exc_info", "exception", "level", "logger")
-        return {"message": event.get("event", ""), **{k: value for k, value in event.items() if k not in ours}}
-    return dict(record.msg) or {"message": ""} if isinstance(record.msg, dict) else {}
+        not_fields = ("event", "exc_info", "exception", "level", "logger")
+        fields = {name: value for name, value in event.items() if name not in not_fields}
+        return {"message": event.get("event", ""), **fields}
+    if isinstance(record.msg, dict):
+        return dict(record.msg) or {"message": ""}
+    return {}
 
 
 def user_fields(record: logging.LogRecord) -> Fields:
     """What `extra` and `context` added. As in python-json-logger, a name starting with `_` is private."""
     fields, attributes = {}, record.__dict__
-    for name in [*attributes][_STANDARD_ATTRIBUTES if type(record) is logging.LogRecord else 0 :]:
+    first_to_check = _STANDARD_COUNT if type(record) is logging.LogRecord else 0
+    for name in [*attributes][first_to_check:]:
         if name not in NOT_FIELDS and (type(name) is not str or name[:1] != "_"):
             fields[name] = attributes[name]
     return fields
@@ -96,12 +104,14 @@ def _exception_fields(
         if is_standard and summary:
             return message, {"exc_type": summary[0], "exc_message": summary[1], "exc_info": trace}
     elif not trace and summary and record.args is None:  # A QueueHandler has joined message and traceback.
-        message, _, trace = (*re.split(f"({_TRACEBACK})", message, maxsplit=1), "", "")[:3]
+        message, *rest = re.split(_BEFORE_A_TRACEBACK, message, maxsplit=1)
+        trace = rest[0] if rest else ""
     if not (trace and summary):  # If a filter has cleared the exception, it must stay out.
         return message, {"exc_info": trace} if trace else {}
     name, text = summary
-    if text not in (shown := "\n".join(trace) if isinstance(trace, list) else text_of(trace)):  # It is masked there.
-        text = shown.rpartition(f"{name}: ")[2].strip() if f"{name}: " in shown else HIDDEN
+    shown = "\n".join(trace) if isinstance(trace, list) else text_of(trace)
+    if text not in shown:  # It is masked there.
+        text = shown.rpartition(f"{name}: ")[2].strip() if f"{name}: " in shown else ""
     return message, {"exc_type": name, "exc_message": text, "exc_info": trace}
 
 

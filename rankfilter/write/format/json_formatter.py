@@ -12,17 +12,20 @@ import pythonjsonlogger.json
 
 from rankfilter.process import dynamo
 from rankfilter.schema import CLASH_PREFIX, EXCEPTION_FIELDS, PRESETS, STAMPS, Preset
-from rankfilter.write import kinds
+from rankfilter.signs.secrets import HIDDEN, is_secret, kind_of_name, scrub
 from rankfilter.write.format.encode import encode
 from rankfilter.write.format.fields import Fields, add_without_clash, fields_of, message_fields
 from rankfilter.write.format.shrink import Shrinker
-from rankfilter.write.format.values import MAX_ITEMS, Copier, jsonable, text_of
+from rankfilter.write.format.values import MAX_ITEMS, Copier, jsonable, text_of, unique_name
+from rankfilter.write.own_code import OWN_CLASSES
 from rankfilter.write.stamps import RECORD_ATTRIBUTES, Stamp, stamp_of
 
 MIN_LINE_BYTES = 500  # The stamps alone take about 300.
+_MAX_LINE_BYTES = 250_000
 
 _OURS = frozenset({*STAMPS, *EXCEPTION_FIELDS, "stack_info"})
 _STANDARD_ATTRIBUTES = RECORD_ATTRIBUTES - {"message", "exc_info", "asctime"}
+_AS_STAMPS = {"asctime": "timestamp", "created": "timestamp", "levelname": "level", "name": "logger", "process": "pid"}
 
 
 class JsonFormatter(pythonjsonlogger.json.JsonFormatter):
@@ -35,6 +38,7 @@ class JsonFormatter(pythonjsonlogger.json.JsonFormatter):
         the field ``truncated``. ``None`` sets no limit.
     """
 
+    timestamp: Any
     _data_field: str | None = None
 
     def __init__(
@@ -45,38 +49,41 @@ class JsonFormatter(pythonjsonlogger.json.JsonFormatter):
         validate: bool = True,
         *,
         preset: str | None = None,
-        max_line_bytes: int | None = 250_000,
+        max_line_bytes: int | None = _MAX_LINE_BYTES,
         **options: Any,
     ) -> None:
         if preset not in (None, *PRESETS):
             raise ValueError(f"preset: cannot read {preset!r}; use {' or '.join(map(repr, PRESETS))}")
         if max_line_bytes is not None and (type(max_line_bytes) is not int or max_line_bytes < MIN_LINE_BYTES):
-            raise ValueError(f"max_line_bytes: expected {MIN_LINE_BYTES} or more, got {max_line_bytes!r}")
+            raise ValueError(f"max_line_bytes: expected {MIN_LINE_BYTES} or more, or null, got {max_line_bytes!r}")
         super().__init__(fmt, datefmt, style, validate, **options)
-        self._shows_attributes = options.get("reserved_attrs") is not None or not _OURS.issuperset(
-            self._required_fields
-        )
+        names_other_fields = not _OURS.issuperset(self._required_fields)
+        self._shows_attributes = names_other_fields or options.get("reserved_attrs") is not None
         chosen = PRESETS[preset] if preset else Preset()
         self.rename_fields = {**chosen.renames, **self.rename_fields}
         self.static_fields = {**chosen.constants, **self.static_fields}
         self.max_line_bytes, self._objects = max_line_bytes, chosen.objects
-        self.timestamp: Any = self.timestamp if self.timestamp not in (True, False) else chosen.time_field or False
+        if self.timestamp in (True, False):  # Every line has `timestamp`, so only another name adds a field.
+            self.timestamp = chosen.time_field or False
         names = [self.rename_fields.get(name, name) for name in _OURS]
         if len(set(names)) < len(names) or not all(isinstance(name, str) for name in names):
             raise ValueError(f"rename_fields: each field needs a name of its own, got {self.rename_fields!r}")
+        self._has_its_defaults = not (fmt or options or preset) and max_line_bytes == _MAX_LINE_BYTES
         dynamo.apply()
 
     @dynamo.keep_out_of
     def format(self, record: logging.LogRecord) -> str:
         try:
-            stamp, said = stamp_of(record), {} if type(record.msg) is str else message_fields(record)
+            stamp = stamp_of(record)
+            dict_message = {} if type(record.msg) is str else message_fields(record)
             if "data" in stamp:
                 self = copy.copy(self)
                 self.max_line_bytes, self._data_field = None, stamp["data"]
             if type(self) is JsonFormatter:  # No subclass has hooks to be called, which might change the stamps.
-                data, added = self._fields(record, stamp, said)
+                data, added = self._fields(record, stamp, dict_message)
                 return self.prefix + self._line(data, added)
-            self.add_fields(data := {}, record, said)
+            data = {}
+            self.add_fields(data, record, dict_message)
             return self.serialize_log_record(self.process_log_record(data))
         except Exception as error:  # A subclass's hook or a user's serializer failed; the record goes on.
             plain = JsonFormatter(max_line_bytes=self.max_line_bytes, rename_fields=self.rename_fields)
@@ -88,15 +95,15 @@ class JsonFormatter(pythonjsonlogger.json.JsonFormatter):
         """Add the stamps, then the user's fields, then the exception. No field replaces another."""
         log_data.update(self._fields(record, stamp_of(record), dict(message_dict))[0])
 
-    def _fields(self, record: logging.LogRecord, stamp: Stamp, said: Fields) -> tuple[Fields, Fields]:
+    def _fields(self, record: logging.LogRecord, stamp: Stamp, dict_message: Fields) -> tuple[Fields, Fields]:
         """All that the line holds, and the part of it that may not be fit for JSON."""
-        data, fields, exception = fields_of(record, stamp, self, said)
+        data, fields, exception = fields_of(record, stamp, self, dict_message)
         if self._shows_attributes or self.defaults:
-            fields = self._chosen_fields(record, data, fields, said)
-        if said or self.static_fields or self.timestamp or not _OURS.isdisjoint(fields):
+            fields = self._chosen_fields(record, fields, dict_message)
+        if dict_message or self.static_fields or self.timestamp or not _OURS.isdisjoint(fields):
             if self.timestamp:
                 data[self.timestamp] = data["timestamp"]
-            groups, fields = (self.static_fields, said, fields), {}
+            groups, fields = (self.static_fields, dict_message, fields), {}
             for group in groups:
                 add_without_clash(fields, group, {*_OURS, self.timestamp})
         if exception and self.exc_info_as_array and isinstance(exception.get("exc_info"), str):
@@ -121,31 +128,45 @@ class JsonFormatter(pythonjsonlogger.json.JsonFormatter):
             data |= {name: None for name in self.rename_fields.values() if name not in data}
         return data
 
-    def _chosen_fields(self, record: logging.LogRecord, stamps: Fields, fields: Fields, said: Fields) -> Fields:
+    def _chosen_fields(self, record: logging.LogRecord, fields: Fields, dict_message: Fields) -> Fields:
         """`fields`, as the options `fmt`, `reserved_attrs` and `defaults` have them."""
         attributes = vars(record)
         asked = {name: attributes.get(name) for name in self._required_fields if name not in _OURS}
         if "asctime" in asked:
             asked["asctime"] = record.asctime = self.formatTime(record, self.datefmt)
         standard = {name: value for name, value in attributes.items() if name in _STANDARD_ATTRIBUTES - _OURS}
-        chosen = asked | {k: v for k, v in (standard | fields).items() if k not in self.reserved_attrs}
-        chosen |= {k: v for k, v in self.defaults.items() if chosen.get(k) is None and k not in (*fields, *said)}
-        # A format that asks for `levelname` under the name `level` asks for what is there already.
-        return {k: v for k, v in chosen.items() if stamps.get(self.rename_fields.get(k, ""), self) is not v}
+        chosen = asked | {name: value for name, value in (standard | fields).items() if name not in self.reserved_attrs}
+        for name, default in self.defaults.items():
+            if chosen.get(name) is None and name not in fields and name not in dict_message:
+                chosen[name] = default
+        return {name: value for name, value in chosen.items() if not self._repeats_a_stamp(name)}
+
+    def _repeats_a_stamp(self, name: str) -> bool:
+        """A format that asks for `asctime` under the name `timestamp` asks for what is there already."""
+        stamp = _AS_STAMPS.get(name)
+        return stamp is not None and self.rename_fields.get(name) == self.rename_fields.get(stamp, stamp)
 
     def jsonify_log_record(self, log_data: Fields) -> str:
         """Serialize strictly, whatever the values, and within ``max_line_bytes``."""
         return self._line(log_data, log_data)
 
     def _line(self, data: Fields, unchecked: Fields) -> str:
-        limit, least_size = self.max_line_bytes, 0
+        limit, least_size, secret_names = self.max_line_bytes, 0, []
         for name, value in unchecked.items():
+            if isinstance(name, str) and scrub(name) != name:
+                secret_names.append(name)
             kind = type(value)
-            if not (kind is int or kind is str or (kind is float and value - value == 0) or name == self._data_field):
+            if kind_of_name(name) and is_secret(name, value):
+                data[name] = HIDDEN
+            elif kind is str:
+                data[name] = scrub(value)
+            elif not (kind is int or (kind is float and math.isfinite(value)) or name == self._data_field):
                 # Each field has its own allowance. With half as many items as the limit has bytes, no more would fit.
                 copier = Copier(self._default, limit // 2 if limit else MAX_ITEMS)
                 data[name] = copier.copy(value)
                 least_size += copier.size
+        for name in secret_names:
+            data[unique_name(scrub(name), data, "_")] = data.pop(name)
         if limit and least_size >= limit:
             return self._shrunk(data, limit)
         line = self._serialize(data)
@@ -171,7 +192,7 @@ class JsonFormatter(pythonjsonlogger.json.JsonFormatter):
     def _serialize(self, data: Fields) -> str:
         if self.json_serializer is json.dumps and self.json_indent is None:
             return encode(data, self.json_ensure_ascii)
-        return super().jsonify_log_record(json.loads(encode(data, True)))
+        return super().jsonify_log_record(json.loads(encode(data, ensure_ascii=True)))
 
     def _default(self, value: object) -> object:
         """The user's `json_default` or `json_encoder` first, then python-json-logger's own."""
@@ -183,4 +204,4 @@ class JsonFormatter(pythonjsonlogger.json.JsonFormatter):
         return pythonjsonlogger.json.JsonEncoder().default(value)
 
 
-kinds.OWN_FORMATTERS.add(JsonFormatter)
+OWN_CLASSES.add(JsonFormatter)

@@ -3,7 +3,7 @@
 import logging
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from rankfilter.write.format.values import is_opaque_tensor, text_of
@@ -35,7 +35,11 @@ def message_of(record: logging.LogRecord) -> str:
                     break
             else:
                 return record.getMessage()
-        values = args.values() if isinstance(args, dict) else args if isinstance(args, tuple) else ()
+        values: Iterable[Any] = ()
+        if isinstance(args, dict):
+            values = args.values()
+        elif isinstance(args, tuple):
+            values = args
         if not any(map(is_opaque_tensor, (msg, *values))):
             return record.getMessage()
     except Exception:

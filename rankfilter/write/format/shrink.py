@@ -42,13 +42,18 @@ class Shrinker:
 
         def take(position: int) -> int:
             key, value = members[position]
-            costs[position] = around, size = self.size(key, room) + 2 if key else 1, self.size(value, room)
+            around = self.size(key, room) + 2 if key else 1  # The key, a colon and a comma; in a list, a comma.
+            size = self.size(value, room)
+            costs[position] = around, size
             return around + min(size, _LEAST if key in keep else worth_keeping)
 
         left = room - _LEAST - sum(take(n) for n, (key, _) in enumerate(members) if key in keep)
         for turn in range(len(members)):  # From both ends, inwards.
             position = turn // 2 if turn % 2 == 0 else len(members) - 1 - turn // 2
-            if position not in costs and (left := left - take(position)) < 0:
+            if position in costs:
+                continue
+            left -= take(position)
+            if left < 0:
                 del costs[position]
                 break
         dropped = len(members) - len(costs)
@@ -57,7 +62,8 @@ class Shrinker:
         kept = [(members[n][0], self.shrink(members[n][1], share)) for n in sorted(costs)]
         if dropped:
             gone = [n for n in range(len(members)) if n not in costs]
-            count = sum(v.items if type(v := members[n][1]) is ItemsCut else 1 for n in gone)
+            values = [members[n][1] for n in gone]
+            count = sum(value.items if type(value) is ItemsCut else 1 for value in values)
             kept.insert(gone[0], ("...", ItemsCut(count)))
         return kept
 

@@ -8,10 +8,11 @@ from contextlib import suppress
 from typing import Any, Literal
 
 from rankfilter.process import dynamo
-from rankfilter.write import kinds
+from rankfilter.signs.secrets import HIDDEN, is_secret, scrub
 from rankfilter.write.filter.backlog import Entries
 from rankfilter.write.format.fields import add_without_clash, fields_of, message_fields
 from rankfilter.write.format.values import jsonable, text_of, valid_text
+from rankfilter.write.own_code import OWN_CLASSES
 from rankfilter.write.stamps import copy_of, stamp_of
 
 _DEFAULT = "%(asctime)s [%(role)s %(rank)s] %(levelname)s %(name)s: %(message)s%(fields)s"
@@ -49,12 +50,13 @@ class TextFormatter(logging.Formatter):
 
     @dynamo.keep_out_of
     def format(self, record: logging.LogRecord) -> str:
-        stamps, given, exception = fields_of(record, stamp_of(record), self, said := message_fields(record))
+        stamp, dict_message = stamp_of(record), message_fields(record)
+        stamps, given, exception = fields_of(record, stamp, self, dict_message)
         backlog = given.pop("backlog") if isinstance(given.get("backlog"), Entries) else Entries()
         named = dict(stamps)
-        add_without_clash(named, said)
+        add_without_clash(named, dict_message)
         add_without_clash(named, given)
-        fields = {name: jsonable(value) for name, value in named.items() if name not in stamps}
+        fields = {k: HIDDEN if is_secret(k, v) else jsonable(v) for k, v in named.items() if k not in stamps}
 
         known = {**self._defaults, **record.__dict__, **fields, **stamps}
         known["asctime"] = self.formatTime(record, self.datefmt)
@@ -62,8 +64,8 @@ class TextFormatter(logging.Formatter):
         view = copy_of(record, known | {name: _shown(known.get(name)) for name in self._names})
 
         below = [f"before: {line}" for line in backlog.as_lines()]
-        below += [text_of(exception[name]) for name in ("exc_info", "stack_info") if name in exception]
-        return _INDENT.join([self._first_line(view), *map(_as_text, below)])
+        below += [scrub(text_of(exception[name])) for name in ("exc_info", "stack_info") if name in exception]
+        return _INDENT.join([scrub(self._first_line(view)), *map(_as_text, below)])  # The format may name `args`.
 
     def _first_line(self, view: logging.LogRecord) -> str:
         for formatter in (self, self._lenient):
@@ -72,11 +74,13 @@ class TextFormatter(logging.Formatter):
         return _as_text(view.message)
 
 
-kinds.OWN_FORMATTERS.add(TextFormatter)
+OWN_CLASSES.add(TextFormatter)
 
 
 def _shown(value: Any) -> Any:
-    return _UNKNOWN if value is None else _as_text(value) if isinstance(value, str) else value
+    if value is None:
+        return _UNKNOWN
+    return _as_text(value) if isinstance(value, str) else value
 
 
 def _field(value: object) -> str:

@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
+from rankfilter.signs.secrets import HIDDEN, is_secret, scrub
+
 MAX_DEPTH = 32  # Parsers have limits too: serde's is 128.
 MAX_ITEMS = 1_000_000  # A few lists that hold each other many times can unfold to billions.
 _LARGEST_INT = 10**308  # Past this, parsers that read numbers as doubles refuse the line.
@@ -61,11 +63,13 @@ class Copier:
         kind = type(value)
         if kind is str:
             self.size += len(value)
-            return value if value.isascii() else valid_text(value)
+            return scrub(value if value.isascii() else valid_text(value))
         if kind is float:
             if math.isfinite(value):
                 return value
-            return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+            if math.isnan(value):
+                return "NaN"
+            return "Infinity" if value > 0 else "-Infinity"
         if kind is int:
             return value if abs(value) <= _LARGEST_INT else text_of(value)
         if kind is bool or value is None or kind is ItemsCut:
@@ -80,7 +84,7 @@ class Copier:
                 return self._copy_items(value)
             return self._copy_mapping(value) if kind is dict else self._copy_object(value)
         except Exception:
-            return valid_text(text_of(value))
+            return self.copy(text_of(value))
         finally:
             self._path.pop()
 
@@ -88,7 +92,7 @@ class Copier:
         if isinstance(value, enum.Enum):
             return self.copy(value.value)
         if isinstance(value, str):
-            return valid_text(str.__str__(value))
+            return self.copy(str.__str__(value))
         if isinstance(value, int | float):
             return self.copy(int.__int__(value) if isinstance(value, int) else float.__float__(value))
         if isinstance(value, Mapping):
@@ -109,7 +113,9 @@ class Copier:
         result: dict[str, Any] = {}
         for key, item in self._some(list(mapping.items()), lambda note: ("...", note)):
             name = self.copy(key)
-            name = name if type(name) is str else valid_text(text_of(key if isinstance(name, list) else name))
+            if type(name) is not str:  # A tuple has become a list, but is to read as it was written.
+                name = self.copy(text_of(key if isinstance(name, list) else name))
+            item = HIDDEN if is_secret(name, item) else item
             result[unique_name(name, result, "_") if name in result else name] = self.copy(item)  # As 1 and "1".
         return result
 
@@ -139,12 +145,13 @@ class ItemsCut(str):
 
 def _is_array(value: object) -> bool:
     """Looks in sys.modules, because a program that hasn't imported a library has none of its objects."""
-    kinds = (("torch", "Tensor"), ("numpy", "ndarray"), ("numpy", "generic"))
+    kinds = (("torch", "Tensor"), ("numpy", "ndarray"), ("numpy", "generic"), ("jax", "Array"))
     return any(isinstance(value, getattr(sys.modules.get(module), name, ())) for module, name in kinds)
 
 
 def _array(value: Any) -> object:
-    if is_opaque_tensor(value) or math.prod(value.shape) != 1 or getattr(value, "is_meta", False):
+    is_elsewhere = getattr(value, "is_meta", False) or not getattr(value, "is_fully_replicated", True)
+    if is_opaque_tensor(value) or math.prod(value.shape) != 1 or is_elsewhere:
         return _describe(value)
     item = value.item()
     return float(item) if type(item).__name__ == "longdouble" else item  # Its item() is itself.

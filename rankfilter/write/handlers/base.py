@@ -7,7 +7,9 @@ from typing import Any
 from rankfilter.process import dynamo, lifetime
 from rankfilter.process.notices import warn
 from rankfilter.schema import OWN_LOGGER
+from rankfilter.signs import secrets
 from rankfilter.write.format.values import text_of
+from rankfilter.write.own_code import OWN_CLASSES
 
 open_files: "weakref.WeakSet[OwnHandler]" = weakref.WeakSet()
 _handlers: "weakref.WeakSet[OwnHandler]" = weakref.WeakSet()
@@ -24,6 +26,7 @@ class OwnHandler(logging.Handler):
     """A handler that outlasts failures of its formatter and its destination."""
 
     lock: Any
+    follow_masks, all_ranks = True, False
     _safe_formatter: type[logging.Formatter]
 
     def __init__(self) -> None:
@@ -44,15 +47,19 @@ class OwnHandler(logging.Handler):
         self.emit(record)
         return True
 
-    def emit(self, record: logging.LogRecord, stream: Any = None) -> None:
-        """`stream` takes the place of a console's own."""
+    def emit(self, record: logging.LogRecord, line: str | None = None, stream: Any = None) -> None:
+        """`line` is what a formatter of the program's has made of it. `stream` takes the place of a console's own."""
         try:
-            self._write(record, self._line(record), stream)
+            self._write(record, self._line(record, line), stream)
         except Exception as error:
             self._lose(1)
             self._report(error)
             return
-        if self._lost and (lost := self._take_lost()):
+        if self._lost:
+            self._note_that_it_resumed()
+
+    def _note_that_it_resumed(self) -> None:
+        if lost := self._take_lost():
             text = f"writing resumed; {lost} records could not be written"
             if not self._note(logging.WARNING, text, lost=lost):
                 self._lose(lost)
@@ -77,9 +84,13 @@ class OwnHandler(logging.Handler):
             return False
         return True
 
-    def _line(self, record: logging.LogRecord) -> str:
+    def _line(self, record: logging.LogRecord, line: str | None = None) -> str:
         try:
-            return self.format(record) + "\n"
+            line = self.format(record) if line is None else line
+            if type(self.formatter) not in OWN_CLASSES:  # Ours scrub each value.
+                secrets.look_at_the_environment()
+                line = secrets.scrub(line)
+            return line + "\n"
         except Exception:  # Someone else's formatter; ours never raise.
             return self._safe_formatter().format(record) + "\n"
 
@@ -89,9 +100,9 @@ class OwnHandler(logging.Handler):
             return
         self._causes.add(cause)
         text = f"cannot write to {self._destination()}: {cause}; carrying on, and resuming when possible"
-        if not warn(text) and not getattr(self, "all_ranks", False):
+        if not warn(text) and not self.all_ranks:
             for handler in list(_handlers):  # The console itself is gone, so the rank's files are told.
-                if getattr(handler, "all_ranks", False):
+                if handler.all_ranks:
                     handler._note(logging.WARNING, text)
 
     def _write(self, record: logging.LogRecord, line: str, stream: Any = None) -> None:

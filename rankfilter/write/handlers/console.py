@@ -9,10 +9,10 @@ from rankfilter.identity import programs
 from rankfilter.process import pipe
 from rankfilter.process.streams import is_standard_stream, write_line
 from rankfilter.schema import OWN_LOGGER
-from rankfilter.write import kinds
 from rankfilter.write.format.ray_tag import tagged
 from rankfilter.write.format.text_formatter import TextFormatter
 from rankfilter.write.handlers.base import OwnHandler, open_files
+from rankfilter.write.own_code import OWN_CLASSES
 from rankfilter.write.stamps import stamp_of
 
 
@@ -47,7 +47,8 @@ class ConsoleHandler(OwnHandler, logging.StreamHandler):  # type: ignore[type-ar
     def _write(self, record: logging.LogRecord, line: str, stream: Any = None) -> None:
         patience = None
         if record.name == OWN_LOGGER and hasattr(record, "lost"):
-            stream, patience = self._stalled, pipe.READER_PATIENCE if open_files else math.inf
+            stream = self._stalled  # The count of lost lines goes where they are missing.
+            patience = pipe.READER_PATIENCE if open_files else math.inf
         elif record.levelno >= logging.ERROR and "file" not in stamp_of(record):
             patience = math.inf  # It would be lost, so it waits as it does in plain logging.
         try:
@@ -66,4 +67,4 @@ def _is_read_by_ray(stream: Any) -> bool:
     return programs.is_ray_worker() and is_standard_stream(stream)
 
 
-kinds.OWN_HANDLERS.add(ConsoleHandler)
+OWN_CLASSES.add(ConsoleHandler)

@@ -28,18 +28,29 @@ class FileName:
             raise ValueError(f"filename: cannot read {text!r}; the placeholders are {known}") from None
         # Fixed now, since Hydra and others change the working directory later.
         self.template = os.path.normpath(text if os.path.isabs(text) else os.path.join(literal(os.getcwd()), text))
+        suffix = os.path.splitext(self.template)[1]
+        # Only a fixed suffix counts as one, or the stacks of `train.log.{rank}` would lose their rank.
+        self._suffix = "" if "{" in suffix or "}" in suffix else suffix
 
     def fill(self, stamps: dict[str, Any]) -> str:
         """The path for a process with these stamps. No value can add a folder to it, or leave one."""
-        unknown = _Text(f"unknown-{_safe(stamps['node'] or 'unknown')}-{stamps['pid']}")
+        unknown = _UnknownNumber(f"unknown-{_safe(stamps['node'] or 'unknown')}-{stamps['pid']}")
         values = {name: unknown if stamps[name] is None else stamps[name] for name in ("rank", "local_rank", "pid")}
         values |= {name: _safe(stamps[name] or "unknown") for name in ("role", "run_id", "node")}
         return self.template.format(**values)
 
     def stacks_beside(self, path: str) -> str:
-        """The name of a file's stacks. Only a fixed suffix is replaced, or `train.log.{rank}` would lose its rank."""
-        suffix = os.path.splitext(self.template)[1]
-        return (path if "{" in suffix or "}" in suffix else path.removesuffix(suffix)) + STACKS_SUFFIX
+        return path.removesuffix(self._suffix) + STACKS_SUFFIX
+
+    def aside(self, path: str, node: str, pid: int) -> str:
+        """What a rank writes to in place of a file that another job has."""
+        return f"{path.removesuffix(self._suffix)}.{_safe(node)}-{pid}{self._suffix}"
+
+
+def lock_beside(path: str, role: str, rank: int) -> str:
+    """Each rank has a lock of its own, so that ranks which share one file on purpose don't take it from each other."""
+    folder, name = os.path.split(path)
+    return os.path.join(folder, f".{name}.{_safe(role)}-{rank}.lock")
 
 
 def literal(path: str) -> str:
@@ -47,7 +58,7 @@ def literal(path: str) -> str:
     return path.replace("{", "{{").replace("}", "}}")
 
 
-class _Text(str):
+class _UnknownNumber(str):
     """Stands where a number should, so it ignores a format such as `{rank:03d}`."""
 
     def __format__(self, spec: str) -> str:

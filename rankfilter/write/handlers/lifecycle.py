@@ -2,42 +2,48 @@
 
 import logging
 import os
-import sys
-import threading
 import time
-import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rankfilter.identity import programs, ray
+from rankfilter.identity import launch, programs, ray
 from rankfilter.process import lifetime
-from rankfilter.process.guesses import rewrites_text
-from rankfilter.schema import FORMAT, STACKS_SUFFIX
-from rankfilter.write import routing
+from rankfilter.process.imports import after_import
+from rankfilter.schema import ABORT_STATUS, FORMAT, OWN_LOGGER, STACKS_SUFFIX
+from rankfilter.write import crashes
+from rankfilter.write.destinations import managed
 from rankfilter.write.format.clock import timestamp
-from rankfilter.write.format.fields import HIDDEN, fields_of
-from rankfilter.write.handlers import stacks
-from rankfilter.write.handlers.base import OwnHandler, own_record
+from rankfilter.write.format.dedup import dedup_key
+from rankfilter.write.handlers import ending, setup, stacks
+from rankfilter.write.handlers.base import own_record
 from rankfilter.write.handlers.log_file import LogFile
-from rankfilter.write.masks import Masks
-from rankfilter.write.stamps import STAMP, Origin, Stamp, next_seq, stamp_of
+from rankfilter.write.monitor import memory
+from rankfilter.write.monitor import owner as monitor
+from rankfilter.write.monitor.watch import before_an_abort
+from rankfilter.write.stamps import STAMP, Origin, Stamp, next_seq
+
+if TYPE_CHECKING:
+    from rankfilter.write.handlers.rank_file import RankFileHandler
 
 
 @dataclass
 class _Begun:
-    handler: OwnHandler
+    handler: "RankFileHandler"
     origin: Origin
     status: os.stat_result | None
 
 
-_START_FIELDS = ("format", "stacks_at", "stacks_file")
+_START_FIELDS = ("format", "stacks_at", "stacks_file", "dump_file", "signals", "oom_kills", "launch", "setup")
 
+# Each gets the path of a file, that of the dump if it has an unusual one, and whether the file is rotated.
+at_a_start: list[Callable[[str, str | None, bool], object]] = []
 _begun: dict[str, _Begun] = {}  # By path.
-_forked_at, _has_ended = 0.0, False
-failure: BaseException | None = None  # The exception that ends a child of multiprocessing.
-exit_code: list[object] = []  # The argument of the `sys.exit` that ends the process, once that is certain.
-_filed: tuple[int, str | None] = (0, None)  # The last exception that has a record, by its id, and its text there.
+_ended: set[str] = set()
+_between_jobs: list[str] = []  # The files in which one job of a sweep has ended, and the next will begin.
+_forked_at = 0.0
+_kills_at_start = memory.kills()
 
 
 class Start:
@@ -47,21 +53,39 @@ class Start:
         self._pid, self._created, self._seq = os.getpid(), time.time(), next_seq()
         self._notes: dict[str, logging.LogRecord] = {}  # By path.
 
-    def record(self, origin: Origin, path: str, stacks_path: str, is_a_part: bool) -> logging.LogRecord:
-        """Each later part of a rotated file gets a note that says the same, in case the first part is deleted."""
-        if is_a_part and path in _begun and (first := self._notes.get(path)):
+    def record(
+        self, origin: Origin, path: str, stacks_path: str, dump_path: str | None, is_rotated: bool
+    ) -> logging.LogRecord:
+        """Each later part of a rotated file gets a note that says the same, in case the first part is deleted.
+
+        The set-up is scrubbed and bounded already. It counts as data, so that no `max_line_bytes` cuts the note.
+        """
+        if is_rotated and path in _begun and (first := self._notes.get(path)):
             fields = {name: getattr(first, name) for name in _START_FIELDS if hasattr(first, name)}
-            fields |= {**_of_ray(), "started": timestamp(first.created), STAMP: Stamp(origin=origin, seq=next_seq())}
+            fields |= {**_of_ray(), "started": timestamp(first.created)}
+            fields[STAMP] = Stamp(origin=origin, seq=next_seq(), data="setup")
             return own_record(logging.INFO, "rank goes on in a new file", lifecycle="continued", **fields)
+        for action in at_a_start:
+            action(path, dump_path, is_rotated)
         stacks_at = os.path.getsize(stacks_path) if os.path.isfile(stacks_path) else 0
         record = own_record(logging.INFO, "rank started", lifecycle="start", format=FORMAT, stacks_at=stacks_at)
+        record.signals = "none"  # Earlier releases left a stack at SIGTERM, so that the lack of one meant SIGKILL.
+        if _kills_at_start:
+            record.oom_kills = _kills_at_start
         self._notes[path] = record
         vars(record).update(_of_ray())
+        if programs.is_launcher():
+            record.launcher = True
         if stacks_path != os.path.splitext(path)[0] + STACKS_SUFFIX:
             record.stacks_file = os.path.basename(stacks_path)
+        if dump_path:
+            record.dump_file = os.path.basename(dump_path)
+        with suppress(Exception):
+            record.launch = launch.describe()
+            record.setup = setup.describe()
         record.created = self._created if self._pid == os.getpid() else _forked_at
         record.msecs = record.created % 1 * 1000
-        setattr(record, STAMP, Stamp(origin=origin, seq=self._seq))
+        setattr(record, STAMP, Stamp(origin=origin, seq=self._seq, data="setup"))
         return record
 
 
@@ -73,80 +97,116 @@ def _of_ray() -> dict[str, Any]:
 
 def has_start(file: LogFile) -> bool:
     """Whether this process has noted its start there, and the file has not been made anew or emptied since."""
-    then, now = _begun[file.path].status if file.path in _begun else None, file.status()
+    if file.path not in _begun:
+        return False
+    then, now = _begun[file.path].status, file.status()
     return bool(then and now and os.path.samestat(then, now) and now.st_size >= then.st_size)
 
 
-def began(file: LogFile, handler: OwnHandler, origin: Origin) -> None:
+def began(file: LogFile, handler: "RankFileHandler", origin: Origin) -> None:
     """Have `handler` note the end in that file too."""
     _begun[file.path] = _Begun(handler, origin, file.status())
     lifetime.watch_childs_exit()
+    watch_the_ending()
 
 
-def note_filed(record: Any) -> None:
-    """The end note needn't repeat this record's traceback, and must mask what that does."""
-    global _filed
-    if threading.current_thread() is threading.main_thread():
-        _filed = id(record.exc_info[1]), record.exc_text
+def forget(path: str) -> None:
+    """Another job has that file now, so the end is not noted there."""
+    _begun.pop(path, None)
 
 
-def fatal_error() -> BaseException | None:
-    """At exit, the exception that ended the process."""
-    error = getattr(sys, "last_value", None)
-    trace = getattr(error, "__traceback__", None)
-    # pytest and the prompt also leave exceptions there, which ended nothing.
-    unwound_all = trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")
-    return failure or (error if unwound_all else None)
+def watch_the_ending() -> None:
+    is_new = not ending.patches
+    ending.watch()
+    if is_new:
+        after_import(ending.patches, "hydra._internal.callbacks", _adapt_hydra)
+
+
+def _adapt_hydra(module: Any) -> None:
+    """A sweep runs its jobs in one process, catches their exceptions, and at its end raises only the first again."""
+
+    def on_job_end(call: Any, callbacks: Any, config: Any, job_return: Any, **kwargs: Any) -> Any:
+        with suppress(Exception):
+            if config.hydra.mode.name == "MULTIRUN":
+                error = job_return._return_value if job_return.status.name == "FAILED" else None
+                _end_a_job(config.hydra.runtime.output_dir, error)
+        return call(callbacks, config=config, job_return=job_return, **kwargs)
+
+    def on_job_start(call: Any, *args: Any, **kwargs: Any) -> Any:
+        with suppress(Exception):
+            _begin_a_job()
+        return call(*args, **kwargs)
+
+    ending.patches.wrap(module.Callbacks, "on_job_end", on_job_end)
+    ending.patches.wrap(module.Callbacks, "on_job_start", on_job_start)
+
+
+def _end_a_job(folder: str, error: BaseException | None) -> None:
+    """Each job is a launch, and ends in every file. Those in its folder are its own, and get no more."""
+    if error is not None:
+        crashes.log(error, logging.ERROR, files_only=not crashes.settings.are_captured)
+        crashes.forget()
+    own_paths = [path for path in _begun if path.startswith(os.path.join(folder, ""))]
+    _note_the_end(ending.Ending(0 if error is None else 1, error))
+    _between_jobs[:] = [path for path in _begun if path not in own_paths]
+    finished = [_begun[path].handler for path in own_paths]
+    managed.rank_files = [handler for handler in managed.rank_files if handler not in finished]
+
+
+def _begin_a_job() -> None:
+    while _between_jobs:
+        path = _between_jobs.pop()
+        _ended.discard(path)
+        _begun.pop(path).handler._begin_again()
 
 
 def _end() -> None:
-    global _has_ended
-    if not _begun or _has_ended:
+    if _begun:
+        how = ending.how()
+        monitor.end(has_failed=bool(how.status), exit_lines=how.lines)
+        _note_the_end(how)
+        stacks.stop()
+
+
+def _note_the_end(how: ending.Ending) -> None:
+    # A deleted file that is still in use has been made again by now.
+    paths = [path for path in list(_begun) if path not in _ended and os.path.exists(path)]
+    if not paths:
         return
-    _has_ended = True
-    error = fatal_error() or sys.exc_info()[1]  # In a child of multiprocessing, it may still be in flight.
-    fields: dict[str, Any] = {"lifecycle": "end", "outcome": "exit"}
-    message = "rank ended"
-    if error is not None and not isinstance(error, SystemExit):
-        exception = _masked_fields(error)
-        fields |= {"outcome": "exception", "cause": f"{type(error).__name__}: {exception.get('exc_message', '')}"}
-        fields |= {} if _filed[0] == id(error) else {"exc_text": exception.get("exc_info")}
-        message = f"rank ended with {type(error).__name__}"
-    elif codes := [error.code] if error is not None else exit_code:
-        fields |= _exit_fields(codes[0])
-        message = f"rank ended with status {fields['status']}" if fields["status"] else message
-    for path, begun in list(_begun.items()):
-        if os.path.exists(path):  # A file that is in use has been made again by now.
-            with suppress(Exception):
-                stamp = Stamp(origin=begun.origin, seq=next_seq())
-                begun.handler._note(logging.INFO, message, **fields, **{STAMP: stamp})
-    stacks.stop()
-
-
-def _exit_fields(code: object) -> dict[str, Any]:
-    """As Python has it, anything but a number is printed, and means status 1."""
-    if code is None or isinstance(code, int):
-        return {"status": (code or 0) % 256}
-    return {"status": 1, "cause": _masked_fields(SystemExit(code)).get("exc_message", "")}
-
-
-def _masked_fields(error: BaseException) -> dict[str, Any]:
-    record = own_record(logging.CRITICAL, "", exc_info=(type(error), error, error.__traceback__))
-    record.exc_text = _filed[1] if _filed[0] == id(error) else None
-    if _filed[0] != id(error) and rewrites_text(sys.excepthook):  # We didn't hear what it made of the text.
-        record.exc_text = "".join([*traceback.format_tb(error.__traceback__), f"{type(error).__name__}: {HIDDEN}"])
-    masks = Masks(record, stamp_of(record), expected=True)
-    for handler in routing.root_handlers():
-        masks.rehearse(handler)
-    return fields_of(masks.masked(), stamp_of(record), logging.Formatter(), {})[2]
+    _ended.update(paths)
+    fields: dict[str, Any] = {"lifecycle": "end", "outcome": "exit", "status": how.status}
+    message = f"rank ended with status {how.status}" if how.status else "rank ended"
+    stamp = Stamp()
+    if (kills := memory.kills()) > _kills_at_start:
+        fields["oom_kills"] = kills
+    with suppress(Exception):
+        if isinstance(how.error, SystemExit):
+            fields["cause"] = crashes.fields_for_a_note(how.error, was_caught=False).get("exc_message", "")
+        elif how.error is not None:
+            name = fields["cause"] = type(how.error).__name__
+            message, fields["outcome"] = f"rank ended with {name}", "exception"
+            masked = crashes.fields_for_a_note(how.error, how.was_caught)
+            masked.pop("exc_type", None)
+            text, trace = masked.pop("exc_message", ""), masked.pop("exc_info", None)
+            fields |= {"cause": f"{name}: {text}" if text else name, **masked}
+            if not crashes.is_filed(how.error):
+                fields["exc_text"], stamp["exception"] = trace, (name, text)
+    for path in paths:
+        begun = _begun[path]
+        with suppress(Exception):
+            own: Stamp = {**stamp, "origin": begun.origin, "seq": next_seq()}
+            dedup_key(own, OWN_LOGGER, "INFO", message)  # In format 1, the key of this note ignores its exception.
+            begun.handler._note(logging.INFO, message, **fields, **{STAMP: own})
 
 
 def _after_fork() -> None:
-    global _forked_at, _has_ended, failure
-    _forked_at, _has_ended, failure = time.time(), False, None
+    global _forked_at
+    _forked_at = time.time()
     _begun.clear()
-    exit_code.clear()
+    _ended.clear()
+    _between_jobs.clear()
 
 
 lifetime.at_exit[lifetime.Stage.END_NOTE].append(_end)
+before_an_abort.append(lambda: _note_the_end(ending.Ending(ABORT_STATUS)))
 lifetime.after_fork_in_child.append(_after_fork)

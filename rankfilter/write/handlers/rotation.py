@@ -18,13 +18,17 @@ except ImportError:
 
 MIN_BYTES = 1000  # Each part begins with a note.
 
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])i?)?b?", re.IGNORECASE | re.ASCII)
 
 
 def parse_size(option: str, value: object) -> int:
     """A number of bytes, from a number or a text like `500M`."""
     match = _SIZE.fullmatch(str(value).strip().replace("_", ""))
-    size = int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower())) if match else 0
+    size = 0
+    if match:
+        number, unit = match.groups(default="")
+        size = int(float(number) * _UNITS[unit.lower()])
     if size < MIN_BYTES:
         raise ValueError(f"{option}: cannot read {value!r}; use a size of {MIN_BYTES} bytes or more, like 500M or 2G")
     return size
@@ -36,12 +40,13 @@ class Rotation:
         if backup_count is not None and (type(backup_count) is not int or backup_count < 0):
             raise ValueError(f"backup_count: expected the number of old parts to keep, or null, got {backup_count!r}")
         self.backup_count = backup_count
+        self.note_bytes = MIN_BYTES // 4  # The length of the note that begins a part, once that is known.
         self._is_turning = False  # A signal handler may log meanwhile.
 
     def is_due(self, file: LogFile, length: int) -> bool:
-        """Whether so many bytes more would be too many. A file with no more than its note takes any line."""
+        """Whether so many bytes more would be too many. A file that is mostly its note takes any line."""
         status = file.status()
-        return bool(status and status.st_size + length > self.max_bytes and status.st_size > MIN_BYTES // 2)
+        return bool(status and status.st_size + length > self.max_bytes and status.st_size > 2 * self.note_bytes)
 
     def turn(self, file: LogFile, is_child: bool) -> None:
         """Rename the file, unless another process has done so or is at it. It waits for nobody."""
@@ -52,7 +57,9 @@ class Rotation:
             if _lock(file.fd, is_child) and file.is_in_place():
                 parts = _parts_of(file.path)
                 number = max(parts, default=0) + 1
-                os.rename(file.path, parts.setdefault(number, [f"{file.path}.{number}"])[0])
+                newest = f"{file.path}.{number}"
+                os.rename(file.path, newest)
+                parts[number] = [newest]
                 self._remove_the_oldest(parts)
         finally:
             self._is_turning = False
@@ -60,7 +67,9 @@ class Rotation:
                 fcntl.lockf(file.fd, fcntl.LOCK_UN)
 
     def _remove_the_oldest(self, parts: dict[int, list[str]]) -> None:
-        for number in sorted(parts, reverse=True)[self.backup_count :] if self.backup_count is not None else ():
+        if self.backup_count is None:
+            return
+        for number in sorted(parts, reverse=True)[self.backup_count :]:
             for path in parts[number]:
                 with suppress(FileNotFoundError):
                     os.unlink(path)

@@ -5,7 +5,7 @@ import logging.handlers
 import os
 import queue
 
-TOKEN = os.environ["API_TOKEN"]
+TOKEN = os.environ["ACCESS_CODE"]
 
 
 def mask(record):

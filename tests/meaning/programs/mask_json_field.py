@@ -5,12 +5,12 @@ import os
 
 from pythonjsonlogger.json import JsonFormatter
 
-TOKEN = os.environ["API_TOKEN"]
+TOKEN = os.environ["ACCESS_CODE"]
 
 
 class Masking(JsonFormatter):
     def process_log_record(self, fields):
-        return {**fields, "password": "***"}
+        return {**fields, "login": "***"}
 
 
 handler = logging.StreamHandler()
@@ -18,6 +18,6 @@ handler.setFormatter(Masking())
 logging.basicConfig(level=logging.INFO, format="%(levelname)s %(name)s: %(message)s", handlers=[handler])
 
 log = logging.getLogger("train")
-log.info("loading the data", extra={"password": TOKEN})
-log.error("the disk is full", extra={"password": TOKEN})
+log.info("loading the data", extra={"login": TOKEN})
+log.error("the disk is full", extra={"login": TOKEN})
 print("done")

@@ -5,7 +5,7 @@ import sys
 
 from loguru import logger
 
-TOKEN = os.environ["API_TOKEN"]
+TOKEN = os.environ["ACCESS_CODE"]
 
 
 def masked_format(record):

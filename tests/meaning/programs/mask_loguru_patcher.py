@@ -4,7 +4,7 @@ import os
 
 from loguru import logger
 
-TOKEN = os.environ["API_TOKEN"]
+TOKEN = os.environ["ACCESS_CODE"]
 
 
 def mask(record):

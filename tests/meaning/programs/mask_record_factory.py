@@ -3,7 +3,7 @@
 import logging
 import os
 
-TOKEN = os.environ["API_TOKEN"]
+TOKEN = os.environ["ACCESS_CODE"]
 make_record = logging.getLogRecordFactory()
 
 

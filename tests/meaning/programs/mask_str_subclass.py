@@ -9,7 +9,7 @@ class Secret(str):
         return "***"
 
 
-TOKEN = Secret(os.environ["API_TOKEN"])
+TOKEN = Secret(os.environ["ACCESS_CODE"])
 logging.basicConfig(level=logging.INFO)
 
 log = logging.getLogger("train")

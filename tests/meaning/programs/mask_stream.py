@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 
-TOKEN = os.environ["API_TOKEN"]
+TOKEN = os.environ["ACCESS_CODE"]
 
 
 class MaskingStream:

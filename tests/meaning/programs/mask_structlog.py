@@ -5,7 +5,7 @@ import os
 
 import structlog
 
-TOKEN = os.environ["API_TOKEN"]
+TOKEN = os.environ["ACCESS_CODE"]
 
 
 def mask(logger, method, event):
@@ -22,6 +22,6 @@ handler.setFormatter(structlog.stdlib.ProcessorFormatter(processors=processors))
 logging.basicConfig(level=logging.INFO, handlers=[handler])
 
 log = structlog.get_logger("train")
-log.info(f"signed in with {TOKEN}", token=TOKEN)
-log.error(f"the server refused {TOKEN}", token=TOKEN)
+log.info(f"signed in with {TOKEN}", code=TOKEN)
+log.error(f"the server refused {TOKEN}", code=TOKEN)
 print("done")

@@ -5,7 +5,7 @@ import os
 
 import uvicorn
 
-TOKEN = os.environ["API_TOKEN"]
+TOKEN = os.environ["ACCESS_CODE"]
 
 
 def mask(record):
@@ -18,6 +18,6 @@ uvicorn.Config("service:app")  # This applies the logging config, and opens no s
 access = logging.getLogger("uvicorn.access")
 access.handlers[0].addFilter(mask)
 
-access.info('%s - "%s %s HTTP/%s" %d', "127.0.0.1:5000", "GET", f"/status?token={TOKEN}", "1.1", 200)
+access.info('%s - "%s %s HTTP/%s" %d', "127.0.0.1:5000", "GET", f"/status?code={TOKEN}", "1.1", 200)
 logging.getLogger("uvicorn.error").error("the disk is full")
 print("done")

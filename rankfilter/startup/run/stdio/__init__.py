@@ -1,6 +1,5 @@
-"""`run --stdio`: keeps what a rank writes to descriptors 1 and 2.
+"""`run --stdio`: also saves what C++ code and subprocesses write to a rank's descriptors 1 and 2.
 
-The rank's descriptors lead to a *spool*, a file in memory. A small process of its own, the *relay*, reads that, stores
-it in the rank's file and passes on to the console what should be shown. A pipe in place of the spool would block the
-rank when the relay is slow, and kill it when the relay is gone.
+The descriptors lead to pipes. A small process, the *relay*, reads those and does for that text what the rank does for
+its own prints. It outlives the rank, and so saves the last words of an abort.
 """
