@@ -161,5 +161,5 @@ def _tail(text: str) -> int:
 def _pattern(text: str) -> re.Pattern[str]:
     try:
         return re.compile(text)
-    except (re.error, OverflowError) as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"--grep: {text!r} is not a regular expression: {error}") from None

@@ -93,7 +93,7 @@ def _pattern_in(node: yaml.ScalarNode) -> str:
     pattern = str(node.value).strip("\n")
     try:
         matches_anything = re.search(pattern, "")
-    except (re.error, OverflowError) as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise _Fault(node, f"pattern: {pattern!r} is not a regular expression: {error}") from None
     if matches_anything:
         raise _Fault(node, f"pattern: {pattern!r} matches an empty line, so it would not tell messages apart")

@@ -137,8 +137,9 @@ def test_milliseconds_are_not_taken_for_minutes():
     assert said("--since", "5mins", "logs") == said("--since", "2 hours ago", "logs") == []
 
 
-def test_pattern_with_too_large_a_count_is_refused_like_any_other():
-    assert "is not a regular expression" in command("merge", "--grep", "a{99999999999}", "logs", status=2)[1]
+@pytest.mark.parametrize("pattern", ["a{99999999999}", "(" * 2000 + "a" + ")" * 2000], ids=["count", "depth"])
+def test_pattern_past_pythons_limits_is_refused_like_any_other(pattern):
+    assert "is not a regular expression" in command("merge", "--grep", pattern, "logs", status=2)[1]
 
 
 @pytest.mark.parametrize(("env", "coloured"), [({}, True), ({"NO_COLOR": 1}, False)])

@@ -69,6 +69,7 @@ def test_own_sign_counts_in_rank_files(level):
         ("- pattern: a\n  cause: disk\n  action: wait\n", "line 3: action: cannot read 'wait'"),
         ("- pattern: a\n  cause: disk\n  pattern: b\n", "line 3: pattern: it comes twice"),
         ("- cause: disk\n  pattern: a(\n", "line 2: pattern: 'a(' is not a regular expression"),
+        pytest.param(f"- cause: disk\n  pattern: {'(' * 2000}a{')' * 2000}\n", "line 2: pattern: '(((", id="too deep"),
         ("- pattern: a*\n  cause: disk\n", "line 1: pattern: 'a*' matches an empty line"),
         ("- pattern: [Ee]\n  cause: disk\n", "line 1: pattern: expected text"),
         ("- cause: disk\n  pattern: error: a\n", "line 2: it is not YAML"),
