@@ -166,6 +166,12 @@ def test_node_whose_clock_is_three_minutes_fast_hides_no_hang(fast):
     assert (found["all_stopped"], found["different"], found["silent"]) == (True, [2], list(range(16)))
 
 
+def test_fast_clock_with_no_step_to_compare_gives_no_negative_age():
+    running(0, 5, size=16, quiet_for=1)
+    Rank(8, 16, at=ago(-180)).say("step 900")
+    assert [row["age_s"] for row in status()["ranks"] if row["rank"] == 8] == [0]
+
+
 def test_error_that_one_rank_survived_is_a_lone_warning():
     running(0, 5, size=2), running(1, 4, size=2, quiet_for=1).say("NaN in grads", "ERROR", after=0).say("step 5")
     assert [(note["ranks"], note["message"]) for note in status()["notes"]] == [([1], "NaN in grads")]

@@ -1,10 +1,10 @@
-"""Whom `why` blames for a timeout on a plain console."""
+"""Whom `why` blames for a timeout on a plain console, and for a stall that ranks have reported."""
 
 from pathlib import Path
 
 import pytest
 
-from logs import command, launches
+from logs import Rank, command, launches
 
 TWO_WORKERS = "dist_world_size=2\n"
 TIMED_OUT, CLOSED = "Timed out waiting 3000ms for recv operation", "Connection closed by peer"
@@ -95,3 +95,14 @@ def test_rank_that_only_the_groups_of_a_stall_report_name_is_the_culprit(ranks, 
     stall = "no progress for 300 s at a.py:6 in train, waiting in barrier; collectives begun: 2 in group 0"
     launch = judged("".join(f"[rank{rank}]: {stall} (gloo, ranks {ranks})\n" for rank in range(3)))
     assert (launch["verdict"], launch["culprits"]) == ("stalled", culprits)
+
+
+def test_none_of_many_late_ranks_is_said_to_have_waited():
+    for number in range(8):
+        place, count = ("<module>, waiting in barrier", 9) if number == 0 else ("load", 8)
+        report = f"no progress for 300 s at train.py:7 in {place}; collectives begun: {count} in group 0"
+        rank = Rank(number, 8).say("step 2")
+        rank.say(f"{report} (gloo, ranks 0-7)", "WARNING", "rankfilter.monitor", after=300, pause="open")
+    [launch] = launches()
+    assert (launch["verdict"], launch["culprits"], launch["victims"]) == ("stalled", [1, 2, 3, 4, 5, 6, 7], [0])
+    assert launch["evidence"][-1] == "rank 0 only waited"
