@@ -31,7 +31,8 @@ class log_errors:
     """Logs an exception at once, before any clean-up around it runs, and re-raises it.
 
     Use it as ``with log_errors():`` or ``@log_errors()``, inside the ``try`` whose ``finally`` cleans up. If the
-    exception then ends the process, it isn't logged or printed again.
+    exception then ends the process, it isn't logged or printed again. In an async generator, only the ``with`` form
+    works.
     """
 
     def __init__(self, *misuse: NoReturn) -> None:
