@@ -22,8 +22,8 @@ from rankfilter.startup.config import check, load, traps
 from rankfilter.startup.configure import build_default, checked_config, reset
 from rankfilter.write import gate
 from rankfilter.write.filter.rank_filter import RankFilter, is_shown
-from rankfilter.write.handlers.base import own_record
 from rankfilter.write.handlers.file_name import literal
+from rankfilter.write.own_records import own_record
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

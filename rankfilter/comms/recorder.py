@@ -17,7 +17,7 @@ from rankfilter.read.comms.bandwidth import OpStats, Table
 from rankfilter.schema import COMMS_LOGGER
 from rankfilter.write import gate
 from rankfilter.write.handlers import ending
-from rankfilter.write.handlers.base import own_record
+from rankfilter.write.own_records import log_info, own_record
 
 _BATCH_SECONDS = 1.0
 _BATCH_CALLS = 1_000
@@ -135,7 +135,7 @@ def _add_row(call: Call, size: int | None) -> None:
 def _log_call(call: Call) -> None:
     took = "an unknown time" if call.latency is None else f"{call.latency * 1e3:.3f} ms"
     fields = {"op": call.op, "bytes": call.bytes, "group": call.group.text, "call": call.number}
-    logging.getLogger(COMMS_LOGGER).info("%s of %d bytes took %s", call.op, call.bytes, took, extra=fields)
+    log_info(COMMS_LOGGER, "%s of %d bytes took %s", call.op, call.bytes, took, **fields)
 
 
 def _write() -> None:

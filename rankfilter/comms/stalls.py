@@ -9,7 +9,7 @@ from time import perf_counter
 from rankfilter.comms import calls, gpu
 from rankfilter.comms.calls import Call
 from rankfilter.schema import COMMS_LOGGER
-from rankfilter.write.handlers.base import own_record
+from rankfilter.write.own_records import for_any_format, own_record
 
 
 def report(limit: float) -> None:
@@ -48,7 +48,6 @@ def _log(level: int, call: Call, state: str, text: str, stack: str | None = None
         which = "with any rank" if call.peer is None else f"with rank {call.peer}"
         fields["peer"] = call.peer
     message = f"{call.op} ({which}) {text}"
+    record = own_record(level, message, COMMS_LOGGER, stall=state, stack_info=stack, all_ranks=True, **fields)
     # Through root, as a dictConfig may have disabled our logger. Its end goes wherever its beginning went.
-    logging.root.handle(
-        own_record(level, message, COMMS_LOGGER, stall=state, stack_info=stack, all_ranks=True, **fields)
-    )
+    logging.root.handle(for_any_format(record))

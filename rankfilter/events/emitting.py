@@ -15,7 +15,7 @@ from rankfilter.process.notices import warn
 from rankfilter.schema import EVENTS_LOGGER
 from rankfilter.write import gate
 from rankfilter.write.format.values import jsonable, text_of
-from rankfilter.write.handlers.base import own_record
+from rankfilter.write.own_records import for_any_format, own_record
 
 _SHORT = 120  # Characters.
 
@@ -44,7 +44,7 @@ def emit(event: Event) -> None:
         del vars(brief)["event_data"]
         _warn_once()
     if logging.getLogger(EVENTS_LOGGER).isEnabledFor(logging.INFO):
-        gate.submit(brief, to_files=False)
+        gate.submit(for_any_format(brief), to_files=False)
 
 
 def _lacks_its_decorator(kind: type) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from rankfilter.schema import RUN_ONCE_LOGGER
 from rankfilter.write import gate
-from rankfilter.write.handlers.base import own_record
+from rankfilter.write.own_records import log_info, own_record
 
 log = logging.getLogger(RUN_ONCE_LOGGER)
 
@@ -55,7 +55,7 @@ def wait(
                 _note(f"waiting for {what}")
             if waited >= next_line:
                 next_line = waited + min(waited, LONGEST_SILENCE)
-                log.info("still waiting for %s, after %.0f s", what, waited, extra={"all_ranks": aloud})
+                log_info(RUN_ONCE_LOGGER, "still waiting for %s, after %.0f s", what, waited, all_ranks=aloud)
             time.sleep(min(0.2, 0.0001 + waited / 10))  # A wait grows by a tenth at most, and a long one is cheap.
         return True
     finally:

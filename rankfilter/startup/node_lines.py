@@ -25,8 +25,8 @@ from rankfilter.schema import ABORT_STATUS, NODE_LOGGER
 from rankfilter.write import destinations
 from rankfilter.write.filter.rank_filter import RankFilter
 from rankfilter.write.handlers import ending
-from rankfilter.write.handlers.base import own_record
 from rankfilter.write.monitor.watch import before_an_abort
+from rankfilter.write.own_records import own_record
 
 _LAUNCHER = "RANKFILTER_LAUNCHER"  # The pid of the launcher that will say how its ranks ended.
 

@@ -14,7 +14,7 @@ from rankfilter.process.patches import Patches
 from rankfilter.startup.run import SETTINGS, SITE
 from rankfilter.write import crashes, gate
 from rankfilter.write.handlers import rank_file
-from rankfilter.write.handlers.base import own_record
+from rankfilter.write.own_records import own_record
 
 _FOR_WORKERS = (SETTINGS, "RANKFILTER_LOG_DIR", "RANKFILTER_RANKS", "RANKFILTER_ROLE", "RANKFILTER_RUN_ID")
 

@@ -21,9 +21,9 @@ from rankfilter.process import listening
 from rankfilter.write import destinations, gate, own_code
 from rankfilter.write.format.fields import fields_of
 from rankfilter.write.format.values import text_of
-from rankfilter.write.handlers.base import own_record
 from rankfilter.write.lines import Line, Texts, frames_and_type
 from rankfilter.write.masking import Masks
+from rankfilter.write.own_records import own_record
 from rankfilter.write.stamps import stamp_of, uncounted_stamp_of
 
 LOGGER = "py.exceptions"

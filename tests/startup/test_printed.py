@@ -9,7 +9,7 @@ from rankfilter import JsonFormatter
 from rankfilter.startup.printed.levels import KNOWN_ERRORS, level_of
 from rankfilter.startup.printed.sorter import DRAWN, Sorter
 from rankfilter.write.format.bare_lines import BareLines
-from rankfilter.write.handlers.base import own_record
+from rankfilter.write.own_records import own_record
 from rankfilter.write.stamps import STAMP, own_origin
 
 import jobs

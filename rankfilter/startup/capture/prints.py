@@ -25,6 +25,7 @@ from rankfilter.startup.printed.sorter import Entry, Sorter
 from rankfilter.write import destinations, gate
 from rankfilter.write.handlers import rank_file
 from rankfilter.write.monitor import threads, watch
+from rankfilter.write.own_records import for_any_format
 from rankfilter.write.stamps import in_flight
 
 AS_RECORDS_LOGGER = "py.stdout"
@@ -186,7 +187,7 @@ def _submit(entries: list[Entry]) -> None:
     """Past the logger's level: at WARNING, a program still means its prints to be seen."""
     for entry in entries:
         if entry[0] == AS_RECORDS_LOGGER:
-            gate.submit(record_of(entry), captured=True)
+            gate.submit(for_any_format(record_of(entry)), captured=True)
         else:
             audience().keeper.save([entry])
 

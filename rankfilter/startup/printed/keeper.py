@@ -10,8 +10,8 @@ from rankfilter.startup.printed.sorter import DRAWN, Entry
 from rankfilter.write.format import bare_lines
 from rankfilter.write.format.clock import timestamp
 from rankfilter.write.format.json_formatter import JsonFormatter
-from rankfilter.write.handlers.base import own_record
 from rankfilter.write.handlers.rank_file import RankFileHandler
+from rankfilter.write.own_records import own_record
 from rankfilter.write.stamps import Origin, stamp_of
 
 _BETWEEN_STATES = 2.0  # Seconds.

@@ -21,7 +21,7 @@ from rankfilter.schema import ANSWER_LOGGER
 from rankfilter.startup.run.roster import Roster
 from rankfilter.write import gate
 from rankfilter.write.handlers import ending
-from rankfilter.write.handlers.base import own_record
+from rankfilter.write.own_records import for_any_format, own_record
 
 _PATIENCE, _PATIENCE_AFTER_A_SIGNAL = 4.5, 2.0  # Seconds.
 _STOPPED_STATUSES = (129, 130, 131, 143)  # After SIGHUP, SIGINT, SIGQUIT and SIGTERM.
@@ -110,5 +110,6 @@ def _show(line: str) -> None:
     """In the console's format. What the program has printed comes out first."""
     with suppress(Exception):
         sys.stdout.flush()
-    if not gate.submit(own_record(logging.ERROR, line, ANSWER_LOGGER, all_ranks=True), to_files=False, captured=True):
+    record = own_record(logging.ERROR, line, ANSWER_LOGGER, all_ranks=True)
+    if not gate.submit(for_any_format(record), to_files=False, captured=True):
         warn(line)

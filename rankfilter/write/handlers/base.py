@@ -6,20 +6,13 @@ from typing import Any
 
 from rankfilter.process import dynamo, lifetime
 from rankfilter.process.notices import warn
-from rankfilter.schema import OWN_LOGGER
 from rankfilter.signs import secrets
 from rankfilter.write.format.values import text_of
 from rankfilter.write.own_code import OWN_CLASSES
+from rankfilter.write.own_records import own_record
 
 open_files: "weakref.WeakSet[OwnHandler]" = weakref.WeakSet()
 _handlers: "weakref.WeakSet[OwnHandler]" = weakref.WeakSet()
-
-
-def own_record(level: int, message: str, logger: str = OWN_LOGGER, /, **fields: Any) -> logging.LogRecord:
-    """A record of rankfilter's own. It passes through no logger."""
-    record = logging.LogRecord(logger, level, __file__, 0, message, (), None)
-    vars(record).update(fields)
-    return record
 
 
 class OwnHandler(logging.Handler):

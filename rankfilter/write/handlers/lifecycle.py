@@ -17,11 +17,11 @@ from rankfilter.write.destinations import managed
 from rankfilter.write.format.clock import timestamp
 from rankfilter.write.format.dedup import dedup_key
 from rankfilter.write.handlers import ending, setup, stacks
-from rankfilter.write.handlers.base import own_record
 from rankfilter.write.handlers.log_file import LogFile
 from rankfilter.write.monitor import memory
 from rankfilter.write.monitor import owner as monitor
 from rankfilter.write.monitor.watch import before_an_abort
+from rankfilter.write.own_records import own_record
 from rankfilter.write.stamps import STAMP, Origin, Stamp, next_seq
 
 if TYPE_CHECKING:

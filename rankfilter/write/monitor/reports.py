@@ -14,9 +14,9 @@ from rankfilter.signs.secrets import scrub
 from rankfilter.write import gate
 from rankfilter.write.format.dedup import dedup_key
 from rankfilter.write.format.values import valid_text
-from rankfilter.write.handlers.base import own_record
 from rankfilter.write.monitor import threads
 from rankfilter.write.monitor.places import Stack
+from rankfilter.write.own_records import for_any_format, own_record
 from rankfilter.write.stamps import copy_of, stamp_of
 
 _PATIENCE = 2.0  # Seconds for which the monitor waits for its record to be written.
@@ -66,5 +66,5 @@ def say(message: str, pause: str, aloud: bool) -> None:
 
 def _show(record: logging.LogRecord) -> None:
     """A program that has no console of logging's still has stderr."""
-    if not gate.submit(record, to_files=False, captured=True):
+    if not gate.submit(for_any_format(record), to_files=False, captured=True):
         warn(f"rank {whoami().rank}: {record.msg}")
