@@ -218,12 +218,13 @@ def _table(standings: list[Standing]) -> list[_Line]:
     if len(rows) > _MOST_ROWS:
         rows = _rows(standings, by_line=False)
     has_roles = any(rank.role != "default" for standing in standings for rank in standing.states)
+    needs_launches = _ranks_need_their_launch(standings)
     cells, styles = [("ranks", "state", "step", "age", "last line")], ["dim"]
     for label, standing, ranks in rows[:_MOST_ROWS]:
         name = output.shortened(as_ranges(numbers_of(ranks)), 30) or "?"
         if has_roles:
             name = f"{ranks[0].role} {name}"
-        if _ranks_need_their_launch(standings):
+        if needs_launches:
             name = f"launch {standing.job.launch.number}: {name}"
         cells.append((name, label, *_step_age_and_line(standing, ranks)))
         styles.append(_STYLES[label])

@@ -1,5 +1,6 @@
 """`run_once`: the primary works, and the others wait for its result on the process group's Store."""
 
+import logging
 import math
 import pickle
 import sys
@@ -17,8 +18,11 @@ from rankfilter.primary.choice import Rank, check_rank, refuse_unknown_child
 from rankfilter.primary.lifeline import Lifeline
 from rankfilter.primary.meeting import MAX_LIFELINES, Meeting
 from rankfilter.primary.store import Store, StoreLost
-from rankfilter.primary.waiting import PrimaryFailed, TimedOut, log, wait
+from rankfilter.primary.waiting import PrimaryFailed, TimedOut, wait
 from rankfilter.process.lineage import forked_with_a_group
+from rankfilter.schema import RUN_ONCE_LOGGER
+
+log = logging.getLogger(RUN_ONCE_LOGGER)
 
 T = TypeVar("T")
 

@@ -11,8 +11,6 @@ from rankfilter.schema import RUN_ONCE_LOGGER
 from rankfilter.write import gate
 from rankfilter.write.own_records import log_info, own_record
 
-log = logging.getLogger(RUN_ONCE_LOGGER)
-
 FIRST_LINE = 30.0  # Seconds. Each later line comes after twice as long, up to LONGEST_SILENCE.
 LONGEST_SILENCE = 600.0
 _CHECK_EVERY = 0.5

@@ -52,7 +52,7 @@ class Process:
             if record.logger in STDIO_LOGGERS and not self.state.start:
                 self.printed = self.printed or RankState(self.origin)
                 self.printed.take(evidence)
-        if self.state.progress and self.state.progress[-1] is record:
+        if self.state.worked and self.state.worked[-1].record is record:
             source = source_of_step(record)
             if source not in self.first_steps and step_of(record) is not None:
                 self.first_steps[source] = record

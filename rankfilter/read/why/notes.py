@@ -1,9 +1,11 @@
 """What is worth knowing about a launch though it is no failure."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from rankfilter.read.evidence.state import comes_after
+from rankfilter.read.launches.matching import grouped
 from rankfilter.read.progress import step_of
 from rankfilter.read.record import Record
 from rankfilter.read.why.job import Job, Rank
@@ -30,16 +32,9 @@ def notes_of(job: Job, since: str = "") -> list[JobNote]:
     return _not_finite_values(job) + _odd_setups(job) + _lone_warnings(job, since)
 
 
-def _by_role(ranks: Iterable[Rank]) -> list[list[Rank]]:
-    by_role: dict[str, list[Rank]] = {}
-    for rank in ranks:
-        by_role.setdefault(rank.role, []).append(rank)
-    return list(by_role.values())
-
-
 def _odd_setups(job: Job) -> list[JobNote]:
     notes = []
-    for ranks in _by_role(job.ranks):
+    for ranks in grouped(job.ranks, attrgetter("role")):
         _, differences = setups_of(ranks)
         for name, few, value, usual in differences:
             message = f"{_setting(name, value)}, and the others {_setting(name, usual)}"
@@ -71,7 +66,7 @@ def _note_of(onset: Onset, *, has_recovered: bool) -> JobNote:
 
 def _lone_warnings(job: Job, since: str) -> list[JobNote]:
     """Those of at most a quarter of a role's ranks. Many libraries warn on rank 0 alone, so those come last."""
-    groups = _by_role(filter(_shows_its_warnings, job.ranks))
+    groups = grouped(filter(_shows_its_warnings, job.ranks), attrgetter("role"))
     lone = [(few, last) for ranks in groups for few, last in _rare_warnings(ranks) if last.time >= since]
     lone.sort(key=lambda pair: (any(rank.number for rank in pair[0]), pair[1].time), reverse=True)
     return [JobNote("lone_warning", few, step_of(last), last.message[:1000]) for few, last in lone[:_MOST_NOTES]]
