@@ -99,6 +99,14 @@ def launches(*paths):
     return jobs.strict(command("why", "--json", *paths or ["logs"], status=None)[0])["launches"]
 
 
+def listed(*arguments):
+    return jobs.strict(command("launches", "--json", *arguments or ["logs"])[0])
+
+
+def compared(*arguments):
+    return jobs.strict(command("diff", "--json", *arguments or ["logs"])[0])
+
+
 def ago(seconds):
     """For `Rank(at=...)`, so that its lines are recent."""
     return time.time() - START - seconds

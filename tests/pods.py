@@ -19,7 +19,7 @@ if "CONFIGURE" in os.environ:
     rankfilter.configure(log_dir="logs", format=os.environ["CONFIGURE"])
 fault, _, at_fault = os.environ.get("FAULT", "").partition(" ")
 dist.init_process_group("gloo")
-group = dist.new_group(timeout=datetime.timedelta(seconds=int(os.environ.get("TIMEOUT", 600))))
+group = dist.new_group(timeout=datetime.timedelta(seconds=600))
 def load_batch():
     time.sleep(600)
 for step in range(1, 9 if fault in ("", "raise", "hang") else 10**6):
@@ -65,14 +65,17 @@ class Pod:
 
 
 @contextmanager
-def job(*flags, count=2, ranks=2, suffix="abcde", options=(), program=PROGRAM, **env):
-    """Each pod has a folder of its own. With CONFIGURE, the program sets logging up in that format, without `run`."""
-    program, port, pods = os.path.abspath(jobs.script(program, name="train.py")), jobs.free_port(), []
+def job(*flags, **env):
+    """Two pods of two ranks, each in a folder of its own.
+
+    With CONFIGURE, the program sets logging up in that format, without `run`.
+    """
+    program, port, pods = os.path.abspath(jobs.script(PROGRAM, name="train.py")), jobs.free_port(), []
     run = [] if "CONFIGURE" in env else [*jobs.RANKFILTER, "run", *flags, "--"]
     with ExitStack() as stack:
-        for index in range(count):
-            os.mkdir(name := f"train-{index}-{suffix}")
-            torchrun = jobs.torchrun(ranks, f"--nnodes={count}", f"--node-rank={index}", *options, program, port=port)
+        for index in range(2):
+            os.mkdir(name := f"train-{index}-abcde")
+            torchrun = jobs.torchrun(2, "--nnodes=2", f"--node-rank={index}", program, port=port)
             process = stack.enter_context(jobs.started(*run, *torchrun, env=env, cwd=name, stderr=subprocess.STDOUT))
             pods.append(Pod(name, process))
             stack.callback(pods[-1].wait)

@@ -2,7 +2,6 @@
 
 import datetime
 import itertools
-import json
 import os
 import re
 import sys
@@ -15,9 +14,9 @@ import pytest
 import yaml
 
 import rankfilter
-from rankfilter.cli.main import main
 
 import jobs
+import logs
 import pods
 
 FORMATS = ["json", "text"]
@@ -27,13 +26,12 @@ KILLED = "os.kill(os.getpid(), 9)"
 
 
 @pytest.fixture
-def ask(capsys):
+def ask():
     """The answers of `why` for each launch, and of `status`. They must not depend on how kubectl was called."""
 
     def answers_to(text):
         Path("console").write_text(text)
-        main(["status", "--json", "console"])
-        return [launch.verdict for launch in rankfilter.load("console")], json.loads(capsys.readouterr().out)
+        return [launch.verdict for launch in rankfilter.load("console")], logs.status("console")
 
     def ask(everyone, **options):
         ways = itertools.product((everyone, everyone[::-1]), (True, False), (True, False))
@@ -73,7 +71,7 @@ def lone_rank(rank, *code, size=3, format="json", suffix="abcde", **env):
 @pytest.mark.slow
 class TestUnderTorchrun:
     @pytest.mark.exhaustive
-    def test_healthy_job_is_ok_and_each_node_says_two_lines(self, ask, capsys):
+    def test_healthy_job_is_ok_and_each_node_says_two_lines(self, ask):
         with pods.job() as everyone:
             for pod in everyone:
                 pod.wait()
@@ -88,8 +86,7 @@ class TestUnderTorchrun:
         assert (why["verdict"], status["missing"]) == ("unknown", [2, 3])
 
         Path("console").write_text(pods.kubectl_logs(everyone))
-        main(["merge", "console"])
-        merged = capsys.readouterr().out
+        merged, _ = logs.command("merge", "console")
         assert all(line in merged for pod in everyone for line in node_lines(pod))
         assert merged.index("holds ranks 2-3") < merged.index("loss 0.5") < merged.index("held ranks 0-1")
 
@@ -235,14 +232,14 @@ def test_quiet_rank_that_once_spoke_is_neither_silent_nor_behind(ask, format):
     assert {*status["silent"], *status["behind"]} <= {0}
 
 
-def test_long_log_that_ends_in_half_a_line_hides_nothing_of_the_next_pod(capsys):
+def test_long_log_that_ends_in_half_a_line_hides_nothing_of_the_next_pod():
     first = pods.kubectl_logs([lone_rank(0, STEPS, KILLED)]) + "[pod/train-0-abcde/train] downloading"
     chatty = lone_rank(1, LOST_PEER)
     chatty.lines[1:1] = [(chatty.lines[0][0], "a print " * 200)] * 11_000
     unreachable = "error: dial tcp 10.0.0.2:10250: connect: no route to host\n"
     Path("console").write_text(first + pods.kubectl_logs([lone_rank(2, LOST_PEER), chatty]) + unreachable)
-    main(["status", "console"])
-    assert capsys.readouterr().out.startswith("Pod train-0-abcde (rank 0) was lost after step 7.\nRanks 1-2 failed.")
+    shown, _ = logs.command("status", "console", status=1)
+    assert shown.startswith("Pod train-0-abcde (rank 0) was lost after step 7.\nRanks 1-2 failed.")
 
 
 def test_first_ranks_alone_do_not_vouch_for_the_others(ask):

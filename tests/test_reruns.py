@@ -8,7 +8,7 @@ import pytest
 import rankfilter
 
 import jobs
-from logs import command, following, launches, merged, status
+from logs import command, compared, following, launches, listed, merged, status, verdicts
 
 pytestmark = pytest.mark.torch
 
@@ -37,7 +37,7 @@ def test_two_points_of_a_sweep_at_once_mix_nothing_and_can_be_compared():
     assert crashed.verdict["summary"].endswith("failed after step 33: KeyError: 'no such sample'")
     assert finished.verdict["summary"] == "The job finished normally after step 60."
     assert (len(crashed.numbers()), len(finished.numbers())) == (2 * 33, 2 * 60)
-    found = jobs.strict(command("diff", "--json", "logs")[0])
+    found = compared()
     assert [(own["name"], own["a"], own["b"]) for own in found["setup"]] == [
         ("--crash-at", "33", None),
         ("--lr", None, "0.2"),
@@ -52,7 +52,7 @@ def test_job_that_hangs_is_shown_though_a_later_one_has_finished():
         jobs.run(*point())
         text = command("status", "logs", status=1)[0]
         assert "Launch 1: All ranks stopped" in text and "Launch 2: The job has ended" in text
-        assert [(launch["verdict"], launch["culprits"]) for launch in launches()] == [("stalled", [1]), ("ok", [])]
+        assert verdicts() == [("stalled", [1]), ("ok", [])]
         command("why", "logs", status=1), command("why", "--launch", "last", "logs")
         assert {group["launch"] for group in jobs.strict(command("stacks", "--json", "logs")[0])["groups"]} == {1}
 
@@ -64,7 +64,7 @@ def test_restart_that_times_out_at_the_same_step_is_to_be_fixed_and_the_follower
     assert [(launch["cause"], launch["action"]) for launch in launches()] == [("timeout", "retry"), ("timeout", "fix")]
     numbers = [sorted({(own["timestamp"], own["launch"]) for own in events}) for events in (followed, merged())]
     assert dict(numbers[0]).items() >= dict(numbers[1]).items()
-    assert jobs.strict(command("launches", "--json", "logs")[0])["totals"]["steps_redone"] == 5
+    assert listed()["totals"]["steps_redone"] == 5
 
 
 @pytest.mark.exhaustive

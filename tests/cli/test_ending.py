@@ -20,7 +20,7 @@ from rankfilter.read.why import one_node
 from rankfilter.read.why.rules import judge
 
 import jobs
-from logs import launches
+from logs import launches, verdicts
 
 PROGRAM = jobs.ROOT / "tests/programs/ending.py"
 FLAGS = ("--fix-status=42", "--termination-log=answer")
@@ -53,7 +53,7 @@ def root_cause(console):
 
 def verdicts_on(console):
     Path("console").write_text(console)
-    return [(launch["verdict"], launch["culprits"]) for launch in launches("console")]
+    return verdicts("console")
 
 
 def as_rank(rank, *code, status, flags=FLAGS, **env):
@@ -165,12 +165,17 @@ def test_nested_launchers_answer_once(launcher):
 def test_no_node_blames_a_rank_that_the_logs_of_all_nodes_do_not(recording):
     """Each part of a recorded job's ranks stands for a node."""
     whole, files = rankfilter.load(recording / "logs")[-1].verdict, sorted(recording.glob("logs/default-?.jsonl"))
+    if whole["verdict"] == "all_failed":
+        pytest.skip("every rank failed, so none can be blamed wrongly")
+    was_sure = False
     for paths in (part for size in range(1, len(files)) for part in itertools.combinations(files, size)):
         job = one_node.without_absent_ranks(rankfilter.load(paths)[-1].judged()[0])
         verdict = judge(job, time.time())
-        if verdict.failed and whole["verdict"] != "all_failed":
+        if verdict.failed:
             is_sure = one_node.holds_a_culprit(job, verdict) or one_node.may_stop_retries(job, verdict)
             assert not is_sure or {rank.number for rank in verdict.culprits} <= set(whole["culprits"]), paths
+            was_sure |= is_sure
+    assert was_sure or whole["verdict"] != "error"
 
 
 # A program of any kind is a launcher if it starts ranks.
@@ -428,6 +433,5 @@ def test_ranks_that_raise_at_the_launchers_sigterm_are_not_blamed(end, verdict):
     command = [*jobs.RANKFILTER, "run", "--termination-log=answer", "--", *jobs.torchrun(3, jobs.script(code))]
     Path("console").write_text(jobs.run(*command, status=1).stderr)
     for path in ("logs", "console"):
-        [launch] = launches(path)
-        assert (launch["verdict"], launch["culprits"]) == (verdict, [1])
+        assert verdicts(path) == [(verdict, [1])]
     assert Path("answer").read_text().startswith("Rank 1 ")

@@ -110,17 +110,8 @@ AS_RANK_0 = "os.environ.update(RANK='0', LOCAL_RANK='0', WORLD_SIZE='1')"
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize(
-    ("variables", "start"),
-    [
-        ("", "engine()"),
-        ("", IN_A_CHILD.format("fork")),
-        ("", IN_A_CHILD.format("spawn")),
-        (AS_RANK_0, "engine()"),
-        (AS_RANK_0, IN_A_CHILD.format("fork")),
-        (AS_RANK_0, IN_A_CHILD.format("spawn")),
-    ],
-)
+@pytest.mark.parametrize("variables", ["", AS_RANK_0])
+@pytest.mark.parametrize("start", ["engine()", IN_A_CHILD.format("fork"), IN_A_CHILD.format("spawn")])
 @pytest.mark.exhaustive
 def test_smaller_group_inside_a_job_changes_no_rank(variables, start):
     result = jobs.python(ENGINE.format(variables, start), env={"RANK": 3, "LOCAL_RANK": 3, "WORLD_SIZE": 4})

@@ -2,7 +2,6 @@ import errno
 import gzip
 import os
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -96,7 +95,7 @@ def test_work_of_a_killed_worker_is_done_here_and_its_error_is_raised_here(forks
 
 
 def test_ctrl_c_ends_the_workers_quietly():
-    code = """if True:
+    code = """
         import os, signal, sys, time
         from rankfilter.cli.main import main
         from rankfilter.read.input import cores
@@ -107,8 +106,7 @@ def test_ctrl_c_ends_the_workers_quietly():
         sys.exit(main(["why", "out"]))
     """
     console()
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", code], start_new_session=True, **pipes) as process:
+    with jobs.started(sys.executable, jobs.script(code)) as process:
         assert os.read(process.stdout.fileno(), 1) + os.read(process.stdout.fileno(), 1) == b".."
         os.killpg(process.pid, signal.SIGINT)
         assert (process.communicate(timeout=30), process.returncode) == ((b"", b""), 130)  # No worker holds the pipes.

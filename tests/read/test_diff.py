@@ -11,7 +11,7 @@ import rankfilter
 from rankfilter.schema import digest
 
 import jobs
-from logs import Rank, command, job, launches, merged, status
+from logs import Rank, command, compared, job, launches, merged, status
 
 SETUP = {
     "command": ["/bin/python3", "-u", "/work/train.py", "--lr", "0.1", "model.depth=4"],
@@ -97,10 +97,6 @@ def train(at, setup=SETUP, departs=math.inf, warning=None, folder="logs", size=2
             loss = 2.5 + (step >= departs and number == 1)
             rank.say(f"step {step} lr 0.1 step_time {at + 1}.5", loss=loss * (1 + at * 1e-10))
         rank.end()
-
-
-def compared(*arguments):
-    return jobs.strict(command("diff", "--json", *arguments or ["logs"])[0])
 
 
 def test_diff_gives_the_setup_the_warnings_and_the_first_step_that_departs():

@@ -59,7 +59,7 @@ def test_hidden_status_is_neither_success_nor_failure():
     [
         ({}, 60, 0, "ok"),
         ({}, 60, None, "unknown"),
-        ({"launcher": None}, 60, 0, "unknown"),
+        ({"start": {"launcher": None}}, 60, 0, "unknown"),
         ({"node": "gpu-1"}, 60, 0, "unknown"),
         ({}, 5.5, 0, "unknown"),
         ({"at": 0.5}, 60, 0, "unknown"),
@@ -68,11 +68,8 @@ def test_hidden_status_is_neither_success_nor_failure():
 def test_only_a_launcher_that_ended_well_around_a_rank_vouches_for_it(launcher, lasts, code, verdict):
     for rank in range(2):
         end(Rank(rank, 2).say("step 1"), None)
-    says_so = launcher.pop("launcher", True)
-    stamps = {"at": -5, "pid": 7, "local_rank": None, "path": "logs/default-unknown.jsonl", **launcher}
-    agent = Rank(0, None, noted=False, **stamps)
-    agent.stamps["rank"] = None
-    end(agent.say("rank started", logger="rankfilter", lifecycle="start", launcher=says_so), code, after=lasts)
+    stamps = {"at": -5, "pid": 7, "path": "logs/default-unknown.jsonl", "start": {"launcher": True}, **launcher}
+    end(Rank(None, None, **stamps), code, after=lasts)
     assert verdicts() == [(verdict, [])]
 
 
@@ -101,12 +98,9 @@ def test_error_just_before_a_hidden_status_is_shown():
 
 @pytest.mark.parametrize(("code", "verdict"), [(0, "ok"), (None, "unknown")])
 def test_on_ray_only_the_drivers_status_counts(code, verdict):
-    driver = Rank(0, None, noted=False, pid=7, local_rank=None, path="logs/driver.jsonl")
-    driver.stamps["rank"] = None
-    driver.say("rank started", logger="rankfilter", lifecycle="start", ray_job="j", ray_driver=True)
+    driver = Rank(None, None, pid=7, path="logs/driver.jsonl", start={"ray_job": "j", "ray_driver": True})
     for rank in range(2):
-        worker = Rank(rank, 2, at=5, noted=False)
-        worker.say("rank started", logger="rankfilter", lifecycle="start", ray_job="j").say("step 1")
+        worker = Rank(rank, 2, at=5, start={"ray_job": "j"}).say("step 1")
     end(worker, None)
     end(driver, code, after=60)
     assert verdicts() == [(verdict, [])]

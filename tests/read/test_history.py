@@ -1,11 +1,10 @@
 """What earlier launches change in the action of a verdict."""
 
 import itertools
-import json
 
 import pytest
 
-from logs import Rank, command, job, launches
+from logs import Rank, command, job, launches, listed
 
 GPU_FAULT = "RuntimeError: CUDA error: unspecified launch failure"
 TIMEOUT = "RuntimeError: Timed out waiting 3000ms for recv operation"
@@ -115,7 +114,7 @@ def test_later_epoch_is_progress_though_its_step_is_lower():
             rank.say(f"epoch {epoch} step {step}")
         rank.crash(GPU_FAULT)
     assert actions() == ["retry"] * 3
-    assert json.loads(command("launches", "--json", "logs")[0])["totals"]["steps_redone"] == 8 + 6
+    assert listed()["totals"]["steps_redone"] == 8 + 6
 
 
 def test_failures_at_other_times_between_two_lines_are_not_at_the_same_step():

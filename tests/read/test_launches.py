@@ -14,17 +14,13 @@ from rankfilter.read.parse import reader
 from rankfilter.read.parse.reader import Reader
 
 import jobs
-from logs import Rank, ago, command, following, job, launches, merged, status, unranked
+from logs import Rank, ago, command, following, job, launches, listed, merged, status, unranked, verdicts
 
 BANNER = """\
 W0105 09:30:00.000 7 torch/distributed/run.py:774]
 W0105 09:30:00.000 7 torch/distributed/run.py:774] *****************************************
 W0105 09:30:00.000 7 torch/distributed/run.py:774] Setting OMP_NUM_THREADS environment variable for each process
 """
-
-
-def listed(*arguments):
-    return jobs.strict(command("launches", "--json", *arguments or ["logs"])[0])
 
 
 def sweep_point(name, at, marks, **stamps):
@@ -89,7 +85,7 @@ def test_rank_that_died_before_its_first_note_is_missed_in_that_attempt():
     Rank(0, 2, start={"launch": {"attempt": 0}}).crash("RuntimeError: Connection closed by peer")
     Rank(1, 2, at=3, pid=6, start={"launch": {"attempt": 1}}).end()
     Rank(0, 2, at=9, pid=5, start={"launch": {"attempt": 1}}).end()
-    assert [(launch["verdict"], launch["culprits"]) for launch in launches()] == [("vanished", [1]), ("ok", [])]
+    assert verdicts() == [("vanished", [1]), ("ok", [])]
 
 
 def test_jobs_of_an_earlier_release_that_shared_their_files_are_apart_by_run_id():

@@ -10,7 +10,7 @@ import pytest
 import rankfilter
 
 import jobs
-from logs import Rank, ago, command, launches, merged, status
+from logs import Rank, ago, command, compared, launches, merged, status
 
 
 def bar(done, total, name="", postfix="", seconds=1, unit="it"):
@@ -215,7 +215,7 @@ def test_diff_finds_the_step_at_which_two_bars_part():
         stale = [bar(2, 9, postfix=", loss=4.0")] if folder == "a" else []
         states = [bar(done, 9, postfix=f", loss={loss}") for done, loss in ((1, 4.0), (2, 3.0), (3, last))]
         prints(Rank(0, 1, path=f"{folder}/default-0.jsonl"), states[0], *stale, *states[1:]).end()
-    found = jobs.strict(command("diff", "--json", "a", "b")[0])["numbers"]
+    found = compared("a", "b")["numbers"]
     assert found == [{"field": "loss", "step": 3, "a": 2.0, "b": 2.5}]
 
 

@@ -1,13 +1,12 @@
 """The end record has the status and the exception, in every set-up."""
 
-import json
 import sys
 from pathlib import Path
 
 import pytest
 
 import jobs
-from logs import command, launches
+from logs import compared, launches
 
 WAYS = {
     "dictConfig": lambda *code, **options: jobs.python(jobs.SET_UP, *code, **options),
@@ -37,7 +36,7 @@ every_way = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 
 
 def why(folder="logs"):
-    return json.loads(jobs.run(*jobs.RANKFILTER, "why", "--json", folder, status=None).stdout)["launches"][-1]
+    return launches(folder)[-1]
 
 
 @every_way
@@ -85,7 +84,7 @@ def test_each_job_of_a_hydra_sweep_in_one_file_is_a_launch_with_its_own_argument
     before = [*jobs.RANKFILTER, "run", "--"] if is_under_run else []
     jobs.run(*before, sys.executable, program, "-m", "+x=1,2,3", status=1, env=env)
     assert [launch["error"] for launch in launches()] == ["OSError: job 1 broke", None, "OSError: job 3 broke"]
-    assert jobs.strict(command("diff", "--json", "logs")[0])["setup"] == [{"name": "+x", "a": "2", "b": "3"}]
+    assert compared()["setup"] == [{"name": "+x", "a": "2", "b": "3"}]
 
 
 def test_each_job_of_a_hydra_sweep_keeps_its_own_error():

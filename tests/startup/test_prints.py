@@ -264,6 +264,7 @@ def test_torchs_breakpoint_works_on_a_quiet_rank():
     """
     shown = on_a_terminal([*jobs.RANKFILTER, "run", "--", *jobs.torchrun(2, jobs.script(code))], "up\np value\nc\n")
     assert "ATTENTION" in shown and "(Pdb)" in shown and "rank 0" in shown and "rank 1\r" not in shown
+    assert "(Pdb) 42" in shown
 
 
 def test_pytest_captures_as_ever():

@@ -141,11 +141,10 @@ def test_pipe_that_nobody_reads_holds_the_job_up_once_and_writing_resumes():
     assert sum("nobody has read" in message for message in in_file) == 1
 
 
-@bare_and_wrapped
-@pytest.mark.parametrize("own_console", ["", "logging.basicConfig()"])
+# A console of the program's on a wrapped stream writes by itself, so that pair is left out.
+@pytest.mark.parametrize(("wrap", "own_console"), [("", ""), ("", "logging.basicConfig()"), (WRAP, "")])
 @pytest.mark.exhaustive
 def test_without_a_file_errors_wait_for_a_paused_reader_and_dropped_lines_are_counted(wrap, own_console):
-    own_console = "" if wrap else own_console  # A console of the program's on a wrapped stream writes by itself.
     code = f"""
         import logging, sys, rankfilter
         from rankfilter.process import pipe
